@@ -1,0 +1,1 @@
+"""Streaming nearest-neighbor predictions."""

@@ -1,0 +1,112 @@
+"""The column batch that carries events into the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from stream_knn.config import Config
+
+Array = NDArray[Any]
+
+# What an event is. The three kinds of query come first, so `roles <= ASK` finds them all.
+QUERY: Final = 0  # answered; moves the clock, and waits in the join
+HOLD: Final = 1  # a query that is not to be answered here
+ASK: Final = 2  # a query that is answered and changes no state
+SAMPLE: Final = 3
+OUTCOME: Final = 4
+FORGET: Final = 5
+
+# Larger magnitudes would overflow when differences are squared and summed in float32.
+MAX_MAGNITUDE: Final = 1e30
+
+
+def category_code(text: str) -> float:
+    """The number that stands for a category: 52 bits of its hash, so no vocabulary can grow."""
+    return float(xxh3_64_intdigest(text.encode()) >> 12)
+
+
+class Rejection(NamedTuple):
+    """A record that cannot be used: its position in the input, and the field and cause."""
+
+    row: int
+    cause: str
+
+
+@dataclass(slots=True)
+class Batch:
+    """Events in the order in which they apply, one a row.
+
+    Times are seconds since the epoch. NaN is absent; anything else is finite and at most
+    `MAX_MAGNITUDE`. Arrays are C-contiguous and writable, and the engine changes none of them.
+    """
+
+    roles: Array
+    """uint8 [n]."""
+    ids: Array
+    """object [n], of str."""
+    keys: Array | None
+    """object [n], of str; None without `fields.key`. Outcomes and forgets need no key."""
+    time: Array
+    """float64 [n]: when the item was to be scored."""
+    label_time: Array
+    """float64 [n]: when a sample, outcome or forget became known. Ignored for queries."""
+    values: Array
+    """float64 [n, config.width]: the features in config order, unscaled. A category is its
+    `category_code`, a location is latitude then longitude in degrees, and a duration is in its
+    unit. A location or vector is missing as a whole. Ignored for outcomes and forgets."""
+    labels: list[Array]
+    """For each target, [n]. class: object, str or None. number: float64. deadline: float64, the
+    time of the outcome. duration: float64, the `to` time. Ignored for queries and forgets."""
+    starts: Array
+    """float64 [n, targets]. deadline: the due time, with `grace` or `after` added. duration: the
+    `from` time. Otherwise NaN. A query's or its outcome's will do."""
+
+    @classmethod
+    def blank(cls, config: Config, rows: int, role: int) -> "Batch":
+        """A batch with everything absent, to be filled in."""
+        return cls(
+            roles=np.full(rows, role, np.uint8),
+            ids=np.empty(rows, object),
+            keys=np.empty(rows, object) if config.fields.key else None,
+            time=np.full(rows, np.nan),
+            label_time=np.full(rows, np.nan),
+            values=np.full((rows, config.width), np.nan),
+            labels=[
+                np.empty(rows, object) if target.kind == "class" else np.full(rows, np.nan)
+                for target in config.targets.values()
+            ],
+            starts=np.full((rows, len(config.targets)), np.nan),
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Batch"]) -> "Batch":
+        keys = [part.keys for part in parts if part.keys is not None]
+        return cls(
+            np.concatenate([part.roles for part in parts]),
+            np.concatenate([part.ids for part in parts]),
+            np.concatenate(keys) if keys else None,
+            np.concatenate([part.time for part in parts]),
+            np.concatenate([part.label_time for part in parts]),
+            np.concatenate([part.values for part in parts]),
+            [np.concatenate(each) for each in zip(*(part.labels for part in parts), strict=True)],
+            np.concatenate([part.starts for part in parts]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.roles)
+
+    def take(self, rows: Array | slice) -> "Batch":
+        return Batch(
+            self.roles[rows],
+            self.ids[rows],
+            None if self.keys is None else self.keys[rows],
+            self.time[rows],
+            self.label_time[rows],
+            self.values[rows],
+            [column[rows] for column in self.labels],
+            self.starts[rows],
+        )

@@ -1,0 +1,135 @@
+"""The whole config, and the checks that span its sections."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+from stream_knn.config.base import SECONDS, Name, Section, Share, Span
+from stream_knn.config.columns import Feature, Target
+from stream_knn.config.kafka import Kafka
+
+MAX_NEIGHBORS = 1000
+MAX_LISTED = 32
+MAX_HELD = 100_000_000
+
+Count = Annotated[int, Meta(ge=1, le=MAX_HELD)]
+Scalar = str | int | float | bool
+Filter = dict[str, Scalar | list[Scalar]]
+
+
+class Fields(Section, kw_only=True):
+    """Where a record keeps its id and times.
+
+    None stands for the field of the same name, which a record may lack. A field that is named here
+    must be in the records that need it.
+    """
+
+    id: Name | None = None
+    time: Name | None = None
+    label_time: Name | None = None
+    due_time: Name | None = None
+    key: Name | None = None
+    time_formats: list[Name] = []
+
+
+class When(Section, kw_only=True):
+    query: Filter | None = None
+    sample: Filter | None = None
+    outcome: Filter | None = None
+    forget: Filter | None = None
+
+
+class Join(Section, kw_only=True):
+    max_age: Span = Span(60 * SECONDS["d"])
+    size: Count = 1_000_000
+
+
+class Window(Section, kw_only=True):
+    size: Count = 50_000
+    max_age: Span | None = None
+
+
+class ModelSettings(Section, kw_only=True):
+    adaptive: bool = True
+    index: Literal["auto", "hnsw", "exact"] = "auto"
+    metric: Literal["euclidean", "manhattan", "chebyshev", "minkowski", "cosine"] = "euclidean"
+    p: Annotated[float, Meta(ge=1, le=16)] | None = None
+    scale: Literal["standard", "none"] = "standard"
+    k: Annotated[int, Meta(ge=1, le=MAX_NEIGHBORS)] | None = None
+    weights: Literal["uniform", "distance"] | None = None
+    neighbors: Annotated[int, Meta(ge=0, le=MAX_LISTED)] | None = None
+    projection: bool = False
+    false_alarm_rate: Annotated[float, Meta(ge=0.001, le=0.5)] = 0.01
+    recall: Share = 0.99
+    max_keys: Count = 10_000
+
+    def __post_init__(self) -> None:
+        if self.adaptive and (self.k is not None or self.weights is not None):
+            raise ValueError(
+                "the adaptive model learns `k` and `weights`; remove them, or set adaptive = false"
+            )
+        if not self.adaptive and (self.neighbors is not None or self.projection):
+            raise ValueError("`neighbors` and `projection` need adaptive = true")
+        if (self.metric == "minkowski") != (self.p is not None):
+            raise ValueError('metric = "minkowski" and `p` go together; set both or neither')
+        if self.projection and self.metric != "euclidean":
+            raise ValueError('`projection` needs metric = "euclidean"')
+
+    @property
+    def listed(self) -> int:
+        """The number of neighbors in a prediction."""
+        if self.adaptive:
+            return 10 if self.neighbors is None else self.neighbors
+        return self.k or 5
+
+
+class Config(Section, kw_only=True):
+    name: str = "model"
+    features: Annotated[dict[str, Feature], Meta(min_length=1)]
+    targets: Annotated[dict[str, Target], Meta(min_length=1, max_length=32)]
+    fields: Fields = field(default_factory=Fields)
+    when: When = field(default_factory=When)
+    join: Join = field(default_factory=Join)
+    window: Window = field(default_factory=Window)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    kafka: Kafka = field(default_factory=Kafka)
+
+    def __post_init__(self) -> None:
+        self.kafka.name_topics(self.name)
+        for name, target in self.targets.items():
+            if target.kind in ("class", "number"):
+                target.field = target.field or name
+        answers = {target.field: name for name, target in self.targets.items() if target.field}
+        for name, feature in self.features.items():
+            if feature.kind in ("hour", "weekday"):
+                feature.field = feature.field or self.fields.time or "time"
+            elif feature.kind not in ("location", "duration"):
+                feature.field = feature.field or name
+            if feature.field in answers:
+                raise ValueError(
+                    f"features.{name} reads the same field as targets.{answers[feature.field]}, "
+                    "which gives the answer away; remove the feature"
+                )
+        kinds = [feature.kind for feature in self.features.values()]
+        if self.model.metric == "cosine" and kinds != ["vector"] and set(kinds) != {"number"}:
+            raise ValueError('model.metric = "cosine" takes one vector feature, or only numbers')
+
+    @property
+    def joins(self) -> bool:
+        """Whether queries are held until their outcomes come."""
+        return (
+            self.kafka.topics.outcomes is not None
+            or self.when.outcome is not None
+            or any(target.kind == "deadline" for target in self.targets.values())
+        )
+
+    @property
+    def width(self) -> int:
+        """The number of columns of `Batch.values`."""
+        return sum(feature.width for feature in self.features.values())
+
+    def to_dict(self) -> dict[str, Any]:
+        """The config as plain data that `load_config` reads back."""
+        plain: dict[str, Any] = msgspec.to_builtins(self, enc_hook=Span.spell)
+        return plain
