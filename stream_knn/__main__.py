@@ -1,0 +1,3 @@
+from stream_knn.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The commands that talk to Kafka."""
+
+from collections.abc import Callable
+
+COMMANDS: list[Callable[..., None]] = []

@@ -1,0 +1,1 @@
+"""The worker, and everything else that talks to Kafka."""
