@@ -1,0 +1,66 @@
+"""Bytes to records and back, in each message format."""
+
+import json
+from collections.abc import Callable
+from typing import Any, Final
+
+import msgspec
+
+from stream_knn.config import Config
+
+# Kafka's own default limit. A message is refused by its length, before any of it is decoded.
+MAX_MESSAGE_BYTES: Final = 1 << 20
+
+UNDECODABLE: Final = (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError)
+
+
+class RegistryUnavailable(Exception):
+    """The schema registry gave no answer. The messages are not at fault: try the same call again."""
+
+
+def encoder(config: Config) -> Callable[[object], bytes]:
+    """Encodes a prediction, an error reply or a record."""
+    if config.kafka.format == "avro":
+        from stream_knn.records.avro import AvroCodec
+
+        return AvroCodec(config).encode
+    module = msgspec.json if config.kafka.format == "json" else msgspec.msgpack
+    encode: Callable[[object], bytes] = module.Encoder().encode
+    return encode
+
+
+def decoder(config: Config) -> Callable[[bytes], Any]:
+    """Decodes a whole message to plain data. Raises one of `UNDECODABLE` for a bad one."""
+    if config.kafka.format == "avro":
+        from stream_knn.records.avro import AvroCodec
+
+        return AvroCodec(config).decode
+    return decode_json if config.kafka.format == "json" else msgspec.msgpack.decode
+
+
+def decode_json(message: bytes | str) -> Any:
+    """JSON, with the NaN that Python's producers write for a missing number."""
+    try:
+        return msgspec.json.decode(message)
+    except msgspec.DecodeError:
+        return json.loads(message)
+
+
+def decode_record(decode: Callable[[Any], Any], message: bytes | str, name: str) -> dict[str, Any]:
+    """Decode a message in the format called `name` to a map, or raise ValueError with the cause."""
+    if len(message) > MAX_MESSAGE_BYTES:
+        raise ValueError(
+            f"the record has {len(message):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}"
+        )
+    try:
+        return require_map(decode(message))
+    except RecursionError:
+        raise ValueError("the record is nested too deeply") from None
+    except UNDECODABLE as error:
+        raise ValueError(f"not a {name} record: {str(error)[:200]}") from None
+
+
+def require_map(record: Any) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise ValueError(f"expected a map of fields, got {type(record).__name__}")
+    return record

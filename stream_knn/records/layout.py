@@ -1,0 +1,290 @@
+"""Which fields a config reads, by which rule, and where in a batch each one goes.
+
+Messages, files, tables and single records all become batches here.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import nan
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from stream_knn.batch import ASK, FORGET, OUTCOME, QUERY, SAMPLE, Array, Batch
+from stream_knn.config import Config, Feature, Target
+from stream_knn.config.base import SECONDS
+from stream_knn.records.filters import ITEM
+from stream_knn.records.paths import lookup
+from stream_knn.records.times import DAY, Calendar, Time
+from stream_knn.records.values import Category, Column, Faults, Id, Number, Rule, Text, Vector, show
+
+Roles = frozenset[int]
+DESCRIBED: Final = frozenset({QUERY, ASK, SAMPLE, ITEM})
+LABELED: Final = frozenset({SAMPLE, OUTCOME, ITEM})
+EVERY: Final = DESCRIBED | LABELED | {FORGET}
+NONE: Final[Roles] = frozenset()
+
+# The first readings of every layout.
+ID, TIME, LABEL_TIME = range(3)
+
+# A time further ahead than this is a mistake, and would move the engine's clock for good.
+MAX_AHEAD: Final = DAY
+_DECIMAL_ADVICE: Final = "; if it is a base64 decimal, set decimal.handling.mode=string in Debezium"
+
+
+class Reading(NamedTuple):
+    """One field, read by one rule."""
+
+    field: str
+    rule: Rule
+    used: Roles
+    needed: Roles = NONE
+    lenient: bool = False
+    """What cannot be read is taken as missing."""
+    past: bool = False
+    """A time that cannot lie in the future."""
+    optional: bool = False
+    """A file may have no such column."""
+
+
+class Layout:
+    def __init__(self, config: Config, day_first: bool | None = None) -> None:
+        self.config, fields = config, config.fields
+        debezium = config.kafka.envelope == "debezium"
+        self.time = Time([*fields.time_formats, *["epoch_d"] * debezium], day_first)
+        self._number = Number(advice=_DECIMAL_ADVICE * debezium)
+        self.readings: list[Reading] = []
+        joined = frozenset({OUTCOME, FORGET, *[QUERY] * config.joins})
+        self._add_field("id", Id(), EVERY, EVERY, always=joined)
+        self._add_field("time", self.time, EVERY, DESCRIBED, past=True)
+        lenient = any(target.invalid == "missing" for target in config.targets.values())
+        self._add_field(
+            "label_time",
+            self.time,
+            LABELED | {FORGET},
+            LABELED - {ITEM},
+            past=True,
+            lenient=lenient,
+        )
+        self._key = self._add(fields.key, Text(), DESCRIBED, DESCRIBED) if fields.key else None
+        self._direct: list[tuple[int | slice, int]] = []
+        self._locations: list[tuple[int, int, int]] = []
+        self._durations: list[tuple[int, int, int, float]] = []
+        column, first = 0, len(self.readings)
+        for feature in config.features.values():
+            self._add_feature(feature, column)
+            column += feature.width
+        self.feature_fields = [reading.field for reading in self.readings[first:]]
+        self._targets = [self._add_target(target) for target in config.targets.values()]
+        self.fields = list(dict.fromkeys(reading.field for reading in self.readings))
+        self._singles = {role: self._plan_single(role) for role in EVERY}
+
+    def _add(self, field: str | None, *args: Any, **options: Any) -> int:
+        assert field is not None
+        self.readings.append(Reading(field, *args, **options))
+        return len(self.readings) - 1
+
+    def _add_field(
+        self, name: str, rule: Rule, used: Roles, needed: Roles, always: Roles = NONE, **rest: bool
+    ) -> int:
+        """Add one of `[fields]`, which records need only if the config names it."""
+        named = getattr(self.config.fields, name)
+        needed = needed if named else always
+        return self._add(named or name, rule, used, needed, optional=not named, **rest)
+
+    def _add_feature(self, feature: Feature, column: int) -> None:
+        def add(field: str | None, rule: Rule) -> int:
+            return self._add(field, rule, DESCRIBED, lenient=feature.invalid == "missing")
+
+        if feature.kind == "location":
+            lat, lon = add(feature.lat, Number(90)), add(feature.lon, Number(360))
+            self._locations.append((column, lat, lon))
+        elif feature.kind == "duration":
+            start, end = add(feature.start, self.time), add(feature.end, self.time)
+            self._durations.append((column, start, end, SECONDS[feature.unit or "s"]))
+        elif feature.kind == "vector":
+            columns = slice(column, column + feature.width)
+            self._direct.append((columns, add(feature.field, Vector(feature.width))))
+        elif feature.kind in ("hour", "weekday"):
+            rule = Calendar(self.time, feature.kind, feature.zone)
+            self._direct.append((column, add(feature.field, rule)))
+        else:
+            plain = Category() if feature.kind == "category" else self._number
+            self._direct.append((column, add(feature.field, plain)))
+
+    def _add_target(self, target: Target) -> tuple[int, int | None, float]:
+        """The readings of a target's label and start, and the seconds to add to that start."""
+        lenient, both = target.invalid == "missing", DESCRIBED | LABELED
+        if target.kind == "deadline":
+            if target.after is not None:
+                return LABEL_TIME, TIME, target.after + (target.grace or 0)
+            needed = NONE if lenient else DESCRIBED
+            due = self._add_field("due_time", self.time, both, needed, lenient=lenient)
+            self.readings[due] = self.readings[due]._replace(optional=False)
+            return LABEL_TIME, due, target.grace or 0.0
+        if target.kind == "duration":
+            end = self._add(target.end, self.time, LABELED, lenient=lenient, past=True)
+            return end, self._add(target.start, self.time, both, lenient=lenient), 0.0
+        rule = Text() if target.kind == "class" else self._number
+        return self._add(target.field, rule, LABELED, lenient=lenient), None, 0.0
+
+    def fields_read_by(self, *rules: type[Rule]) -> set[str]:
+        return {each.field for each in self.readings if isinstance(each.rule, rules)}
+
+    def convert(
+        self,
+        columns: Mapping[str, Column],
+        roles: Array,
+        now: Array | float,
+        stamps: Array | None = None,
+    ) -> tuple[Batch, Faults]:
+        """Make a batch with a row for each record, and say which rows cannot be used.
+
+        An id that is absent is left as None. `stamps` stand in where a record has no time at all.
+        """
+        faults: Faults = {}
+        present = set(np.flatnonzero(np.bincount(roles)).tolist())
+        read = [
+            _read_column(reading, columns.get(reading.field), roles, now + MAX_AHEAD, faults)
+            if reading.used & present
+            else reading.rule.blank
+            for reading in self.readings
+        ]
+        if stamps is not None:
+            asks = roles <= ASK
+            timeless = np.isnan(read[TIME]) & (asks | np.isnan(read[LABEL_TIME]))
+            read[TIME] = np.where(timeless & asks, stamps, read[TIME])
+            read[LABEL_TIME] = np.where(timeless & ~asks, stamps, read[LABEL_TIME])
+        batch = Batch.blank(self.config, len(roles), QUERY)
+        batch.roles[:] = roles
+        self._fill(batch, slice(None), read)
+        if present & {SAMPLE, OUTCOME}:
+            learns = (roles == SAMPLE) | (roles == OUTCOME)
+            fields = (self.readings[label].field for label, _, _ in self._targets)
+            cause = f"{' or '.join(fields)}: is missing, so there is nothing to learn"
+            for row in np.flatnonzero(learns & ~has_label(batch)).tolist():
+                faults.setdefault(row, cause)
+        return batch, faults
+
+    def _fill(self, batch: Batch, at: int | slice, read: Sequence[Any]) -> None:
+        """Put what was read in its place. The same arithmetic serves one row and whole columns."""
+        values = batch.values
+        batch.ids[at], batch.time[at], batch.label_time[at] = read[ID], read[TIME], read[LABEL_TIME]
+        if batch.keys is not None and self._key is not None:
+            batch.keys[at] = read[self._key]
+        for columns, reading in self._direct:
+            values[at, columns] = read[reading]
+        for column, lat, lon in self._locations:  # Adding zero times the other spreads a NaN.
+            values[at, column] = read[lat] + 0 * read[lon]
+            values[at, column + 1] = read[lon] + 0 * read[lat]
+        for column, start, end, unit in self._durations:
+            values[at, column] = (read[end] - read[start]) / unit
+        for position, (label, begin, added) in enumerate(self._targets):
+            batch.labels[position][at] = read[label]
+            if begin is not None:
+                batch.starts[at, position] = read[begin] + added
+
+    def _plan_single(self, role: int) -> "_SinglePlan":
+        used = [(at, each) for at, each in enumerate(self.readings) if role in each.used]
+        return _SinglePlan(
+            [each.rule.blank for each in self.readings],
+            [(at, each.field, each.rule.one, "." in each.field) for at, each in used],
+            [at for at, each in used if role in each.needed],
+            [at for at, each in used if each.past],
+            [label for label, _, _ in self._targets] if role in LABELED else [],
+        )
+
+    def convert_one(
+        self, record: Mapping[str, Any], role: int, now: float, batch: Batch, row: int
+    ) -> str | None:
+        """Write one record into a row of `batch`, or return the cause if it cannot be used."""
+        read = self._singles[role].read(record, now + MAX_AHEAD)
+        if read is None:
+            columns = {field: [lookup(record, field)] for field in self.fields}
+            single, faults = self.convert(columns, np.full(1, role, np.uint8), now)
+            for into, column in zip(columns_of(batch), columns_of(single), strict=True):
+                into[row] = column[0]
+            return faults.get(0)
+        batch.roles[row] = role
+        self._fill(batch, row, read)
+        return None
+
+
+class _SinglePlan(NamedTuple):
+    """Reads one faultless record without the cost of arrays."""
+
+    blanks: list[Any]
+    steps: list[tuple[int, str, Callable[[Any], Any], bool]]
+    needed: list[int]
+    past: list[int]
+    labels: list[int]
+
+    def read(self, record: Mapping[str, Any], latest: float) -> list[Any] | None:
+        blanks, steps, needed, past, labels = self
+        read, get = blanks.copy(), record.get
+        try:
+            for at, field, one, dotted in steps:
+                value = lookup(record, field) if dotted else get(field)
+                if value is not None:
+                    read[at] = one(value)
+        except ValueError:
+            return None
+        for at in needed:
+            if read[at] is None or read[at] != read[at]:
+                return None
+        for at in past:
+            if read[at] > latest:
+                return None
+        for at in labels:
+            if read[at] is not None and read[at] == read[at]:
+                return read
+        return None if labels else read
+
+
+def columns_of(batch: Batch) -> list[Array]:
+    """Every array of a batch, in the order that `batch_of` takes."""
+    fixed = [batch.roles, batch.ids, batch.time, batch.label_time, batch.values, batch.starts]
+    return [*fixed, *batch.labels, *([] if batch.keys is None else [batch.keys])]
+
+
+def batch_of(columns: Sequence[Array]) -> Batch:
+    roles, ids, time, label_time, values, starts, *rest = columns
+    targets = starts.shape[1]
+    keys = rest[targets] if len(rest) > targets else None
+    return Batch(roles, ids, keys, time, label_time, values, rest[:targets], starts)
+
+
+def is_blank(column: Array) -> Array:
+    blank: Array = np.equal(column, np.array(None)) if column.dtype == object else np.isnan(column)
+    return blank
+
+
+def has_label(batch: Batch) -> Array:
+    labeled: Array = ~np.logical_and.reduce([is_blank(column) for column in batch.labels])
+    return labeled
+
+
+def name_unnamed(batch: Batch, default_id: Callable[[int], str]) -> None:
+    """Give an id, from its row, to each record that has none."""
+    rows = np.flatnonzero(is_blank(batch.ids))
+    batch.ids[rows] = np.fromiter(map(default_id, rows.tolist()), object, len(rows))
+
+
+def _read_column(
+    reading: Reading, column: Column | None, roles: Array, latest: Array | float, faults: Faults
+) -> Any:
+    """Read one field of every record, adding to `faults` where a record's role depends on it."""
+    if column is None and not reading.needed:
+        return reading.rule.blank
+    read, causes = reading.rule.many([None] * len(roles) if column is None else column)
+    if reading.past and column is not None and np.count_nonzero(ahead := read > latest):
+        for row in np.flatnonzero(ahead).tolist():
+            causes[row] = f"{show(column[row])} is more than a day in the future"
+        read = np.where(ahead, nan, read)
+    if not reading.lenient:
+        for row, cause in causes.items():
+            if roles[row] in reading.used:
+                faults.setdefault(row, f"{reading.field}: {cause}")
+    if reading.needed and np.count_nonzero(blank := is_blank(read)):
+        for row in np.flatnonzero(blank & np.isin(roles, list(reading.needed))).tolist():
+            faults.setdefault(row, f"{reading.field}: {causes.get(row, 'is missing')}")
+    return read
