@@ -1,0 +1,7 @@
+"""The engine: batches of events in, predictions out. It does no I/O and reads no clock."""
+
+from stream_knn.engine.engine import Engine
+from stream_knn.engine.stats import DriftEvent, Quality, Stats
+from stream_knn.engine.warm_up import warm_up
+
+__all__ = ["DriftEvent", "Engine", "Quality", "Stats", "warm_up"]

@@ -1,0 +1,199 @@
+"""The way of a batch: numbering, the clock, the join, then each key's model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stream_knn.batch import FORGET, Array, Batch
+from stream_knn.config import Config, load_config
+from stream_knn.engine import ledger, pairing
+from stream_knn.engine.answers import Answers
+from stream_knn.engine.directory import Directory
+from stream_knn.engine.events import ID, MODEL, Events, stamp
+from stream_knn.engine.join import Join, target_units
+from stream_knn.engine.learner import Learner
+from stream_knn.engine.names import Names
+from stream_knn.engine.plan import Plan
+from stream_knn.engine.reconfigure import carry_over
+from stream_knn.engine.stats import DriftEvent, Quality, Stats
+from stream_knn.index.probes import NONE
+from stream_knn.index.table import hash_ids
+from stream_knn.index.window import KEY, LIVE
+from stream_knn.prediction import Predictions, TargetColumns
+
+# Erasing looks through every window, so forgotten keys are saved up to this many.
+_MAX_UNERASED = 65_536
+
+
+class Engine:
+    """The same events in the same order give the same predictions, however they are batched."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._plan = Plan(config)
+        self._names = Names(self._plan)
+        self._units = target_units(config)
+        self._derives_labels = bool(self._units.any())
+        self._join = Join(config, self._plan.layout) if config.joins else None
+        self._blank = Learner(self._plan)
+        """The one model or, with keys, the empty one that answers for a key that has none."""
+        self._learners = [] if config.fields.key else [self._blank]
+        self._directory = Directory(self._live_keys)
+        self._clock = -np.inf
+        self._unerased: list[int] = []
+
+    def process(self, batch: Batch) -> Predictions:
+        """Apply a batch's events in order, and answer its queries."""
+        plan, kept = self._plan, None
+        if refused := self._names.admit(batch):
+            kept = np.delete(np.arange(len(batch)), [each.row for each in refused])
+            batch = batch.take(kept)
+        events, answered = self._stamp(batch)
+        model, layout = self.config.model, plan.layout
+        answers = Answers(len(answered), model.listed, len(layout.names), plan.class_counts)
+        if self._join is not None:
+            for part, ids in self._join.pair(events, batch.ids, batch.starts):
+                self._dispatch(part, ids, answers)
+        else:
+            if self._derives_labels:
+                pairing.resolve_all(self._units, batch.starts, events.labels)
+            self._dispatch(events, batch.ids, answers)
+        if FORGET in batch.roles.tobytes():
+            self._unerased += events.marks[batch.roles == FORGET, ID].tolist()
+            if len(self._unerased) > _MAX_UNERASED:
+                self._erase()
+        sheet = answers.sheet
+        columns = map(TargetColumns, plan.class_names, answers.figures, sheet.labels)
+        return Predictions(
+            answered if kept is None else kept[answered],
+            batch.ids.take(answered),
+            dict(zip(self.config.targets, columns, strict=False)),
+            answers.neighbor_ids,
+            sheet.distances,
+            sheet.support,
+            sheet.flags,
+            sheet.counts,
+            layout.names,
+            model.adaptive,
+            refused,
+        )
+
+    def _stamp(self, batch: Batch) -> tuple[Events, Array]:
+        size = len(batch.roles)
+        marks, times = np.empty((size, 4), np.int64), np.empty((size, 3))
+        answered = np.empty(size, np.int64)
+        hashes = hash_ids(batch.ids)
+        count, self._clock = stamp(
+            batch.roles, hashes, batch.time, batch.label_time, self._clock, marks, times, answered
+        )
+        if batch.keys is not None:
+            marks[:, MODEL] = self._names.models(batch.keys)
+        points = self._plan.layout.encode(batch.values)
+        return Events(marks, times, *points, self._names.labels(batch)), answered[:count]
+
+    def _dispatch(self, events: Events, ids: Array, answers: Answers) -> None:
+        if not self.config.fields.key:
+            self._blank.process(events, ids, answers)
+            return
+        while len(self._learners) < len(self._names.keys):
+            self._learners.append(Learner(self._plan))
+        rows, models = self._directory.route(events.marks)
+        events, ids = events.take(rows), ids[rows]
+        edges = np.flatnonzero(np.diff(models, prepend=NONE - 1, append=NONE - 1)).tolist()
+        for span in map(slice, edges, edges[1:]):
+            model = models[span.start]
+            learner = self._blank if model == NONE else self._learners[model]
+            learner.process(events.take(span), ids[span], answers)
+
+    def _live_keys(self) -> Iterator[Array]:
+        return (each.window.rows.stamps[each.window.live_rows(), KEY] for each in self._learners)
+
+    def _erase(self) -> None:
+        keys, self._unerased = np.array(self._unerased, np.int64), []
+        for learner in self._learners if len(keys) else ():
+            learner.erase(keys)
+
+    def feature_weights(self, key: str | None = None) -> dict[str, float]:
+        """What multiplies each feature's scaled difference: the config's weight times the learned."""
+        learner = self._learners[self._names.keys[key]] if key in self._names.keys else self._blank
+        return dict(zip(self.config.features, learner.feature_weights().tolist(), strict=True))
+
+    def take_drift_events(self) -> list[DriftEvent]:
+        """The drift events since the last call; only the newest, if there were very many."""
+        events = list(self._plan.drift_events)
+        self._plan.drift_events.clear()
+        return events
+
+    def stats(self) -> Stats:
+        learners = self._learners or [self._blank]
+        tally = np.sum([each.tally for each in learners], axis=0).tolist()
+        join = self._join.tally.tolist() if self._join else [0] * pairing.DUES
+        recalls = [recall for each in learners if (recall := each.index.recall) is not None]
+        records = zip(*(each.estimator.records for each in learners), strict=True)
+        return Stats(
+            size=tally[LIVE],
+            learned=tally[ledger.LEARNED_COUNT],
+            corrected=tally[ledger.CORRECTED],
+            forgotten=tally[ledger.FORGOTTEN],
+            too_old=tally[ledger.TOO_OLD],
+            untuned=tally[ledger.UNTUNED],
+            models=len(self._learners),
+            horizon=sum(each.horizon for each in learners) // len(learners),
+            waiting=self._join.waiting if self._join else 0,
+            early=join[pairing.EARLY_COUNT],
+            overdue=join[pairing.OVERDUE],
+            expired=join[pairing.EXPIRED],
+            unmatched=join[pairing.UNMATCHED],
+            drift_events=sum(each.drift_events for each in learners),
+            recall=min(recalls, default=None),
+            index=max(each.index.name for each in learners),
+            clock=self._clock if self._clock > -np.inf else None,
+            quality=dict(zip(self.config.targets, map(_pooled_quality, records), strict=True)),
+        )
+
+    def state(self) -> dict[str, Any]:
+        """Everything learned and waiting, as plain data and arrays that later batches leave alone."""
+        self._erase()
+        config = self.config.to_dict()
+        outcomes = self.config.kafka.topics.outcomes  # it turns the join on
+        config["kafka"] = {"topics": {"outcomes": outcomes}}
+        return {
+            "config": config,
+            "clock": self._clock,
+            "classes": self._plan.class_names,
+            "keys": list(self._names.keys),
+            "learners": [each.state() for each in self._learners],
+            "join": self._join and self._join.state(),
+        }
+
+    @classmethod
+    def from_state(cls, config: Config | None, state: dict[str, Any]) -> "Engine":
+        """Resume from `state`. Under a changed config, whatever still serves is kept."""
+        saved = load_config(state["config"])
+        engine = cls(config or saved)
+        state = carry_over(saved, engine.config, state)
+        plan = engine._plan
+        plan.classes[:] = [
+            None if names is None else _numbered(names) for names in state["classes"]
+        ]
+        plan.note_classes()
+        engine._clock = state["clock"]
+        engine._names.keys = _numbered(state["keys"])
+        if engine.config.fields.key:
+            engine._learners = [Learner(plan) for _ in state["learners"]]
+        for learner, each in zip(engine._learners, state["learners"], strict=True):
+            learner.restore(each)
+        if engine._join and state["join"]:
+            engine._join.restore(state["join"])
+        return engine
+
+
+def _numbered(names: list[str]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(names)}
+
+
+def _pooled_quality(records: tuple[Any, ...]) -> Quality:
+    scored, loss, baseline_loss = np.array([each.figures[:3] for each in records]).T
+    shares = scored / max(scored.sum(), 1)
+    return Quality(int(scored.sum()), float(shares @ loss), float(shares @ baseline_loss))

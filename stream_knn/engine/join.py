@@ -1,0 +1,147 @@
+"""The join: holds queries until their outcomes come, and passes on the samples that they make."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.config import Config
+from stream_knn.config.base import SECONDS
+from stream_knn.engine import pairing
+from stream_knn.engine.events import Events
+from stream_knn.engine.pairing import GONE, HEAD, HELD, STATE, TAIL, Desk, Store
+from stream_knn.features.layout import Layout
+from stream_knn.index.probes import NONE
+from stream_knn.index.table import new_table
+
+_EMITTED_AT_ONCE = 8192
+_EMITTED_VALUES = 1_000_000
+_MIN_SPARE = 1024
+
+
+def target_units(config: Config) -> Array:
+    """How each target's label is made from the one given; see `pairing.resolve`."""
+    units = {"deadline": pairing.DEADLINE, "class": pairing.PLAIN, "number": pairing.PLAIN}
+    targets = config.targets.values()
+    return np.array([units.get(target.kind, SECONDS[target.unit or "s"]) for target in targets])
+
+
+def _empty_store(targets: int, labels: int, scalars: int, vectors: int) -> Store:
+    return Store(
+        np.zeros(3, np.int64),
+        np.empty((0, 3), np.int64),
+        np.empty((0, 2)),
+        np.empty((0, targets)),
+        np.empty((0, labels)),
+        np.empty((0, scalars)),
+        np.empty((0, vectors), np.float32),
+    )
+
+
+def _held_rows(store: Store) -> Array:
+    head, tail = store.ends[HEAD], store.ends[TAIL]
+    rows: Array = head + np.flatnonzero(store.marks[head:tail, STATE] != GONE)
+    return rows
+
+
+def _pack(column: Array, rows: Array, capacity: int) -> Array:
+    packed = np.empty((capacity, *column.shape[1:]), column.dtype)
+    column.take(rows, axis=0, out=packed[: len(rows)], mode="clip")
+    return packed
+
+
+class Join:
+    def __init__(self, config: Config, layout: Layout) -> None:
+        targets, widths = len(config.targets), (len(layout.owners), len(layout.vector_owners))
+        self._queries = _empty_store(targets, 0, *widths)
+        self._notes = _empty_store(targets, targets, 0, 0)
+        self._ids = np.empty(0, object)
+        self.tally = np.zeros(6, np.int64)
+        self._desk = Desk(
+            self.tally,
+            new_table(0),
+            np.empty((0, 3)),
+            target_units(config),
+            np.full(1, -np.inf),
+            config.join.size,
+            float(config.join.max_age),
+        )
+        capacity = max(16, min(_EMITTED_AT_ONCE, _EMITTED_VALUES // config.width))
+        self._out = Events.allocate(capacity, *widths, targets)
+        self._sources = np.empty(capacity, np.int64)
+
+    @property
+    def waiting(self) -> int:
+        return int(self._queries.ends[HELD])
+
+    def pair(self, events: Events, ids: Array, starts: Array) -> Iterator[tuple[Events, Array]]:
+        """Yield events for the models, with their ids. Each part is overwritten by the next.
+
+        An overdue amendment has None for an id: the sample that it amends has it.
+        """
+        at, holders = 0, np.full(len(ids), NONE)
+        known = np.append(ids, np.array(None))
+        while at < len(ids):
+            first = at
+            at, needs_room = pairing.pair_all(
+                self._queries,
+                self._notes,
+                self._desk,
+                events,
+                starts,
+                at,
+                self._out,
+                self._sources,
+                holders,
+            )
+            held = first + np.flatnonzero(holders[first:at] != NONE)
+            self._ids[holders[held]] = ids[held]
+            sources = self._sources[: self.tally[pairing.EMITTED]]
+            emitted = known.take(sources, mode="clip")
+            recalled = np.flatnonzero(sources < 0)
+            emitted[recalled] = self._ids[-1 - sources[recalled]]
+            yield self._out.take(slice(len(sources))), emitted
+            if needs_room:
+                self._make_room()
+
+    def _make_room(self) -> None:
+        """Close the stores' gaps, and rebuild the table and the heap to match."""
+        total = int(self._queries.ends[HELD] + self._notes.ends[HELD])
+        spare = _MIN_SPARE + total // 4
+        self._desk = self._desk._replace(table=new_table(0), heap=np.empty((0, 3)))
+        self._ids = _pack(self._ids, _held_rows(self._queries), self.waiting + spare)
+        self._queries, self._notes = (
+            self._packed(store, int(store.ends[HELD]) + spare)
+            for store in (self._queries, self._notes)
+        )
+        deadlines = int(np.count_nonzero(self._desk.units == pairing.DEADLINE))
+        heap = np.empty((deadlines * (total + spare) + len(self._desk.units), 3))
+        most = min(total + 2 * spare, 2 * self._desk.size + 2)
+        self._desk = self._desk._replace(table=new_table(max(most, total)), heap=heap)
+        self.tally[pairing.DUES] = 0
+        for store in (self._queries, self._notes):
+            pairing.enter_store(store, self._desk)
+
+    @staticmethod
+    def _packed(store: Store, capacity: int) -> Store:
+        rows = _held_rows(store)
+        ends = np.array([0, len(rows), len(rows)], np.int64)
+        return Store(ends, *(_pack(column, rows, capacity) for column in store[1:]))
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {
+            "ids": self._ids[_held_rows(self._queries)].tolist(),
+            "tally": self.tally[: pairing.DUES].copy(),
+            "newest_outcome": float(self._desk.newest_outcome[0]),
+        }
+        for name, store in (("queries", self._queries), ("notes", self._notes)):
+            state[name] = self._packed(store, int(store.ends[HELD]))._asdict()
+        return state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._queries, self._notes = Store(**state["queries"]), Store(**state["notes"])
+        self._ids = np.array(state["ids"], object)
+        self.tally[: pairing.DUES] = state["tally"]
+        self._desk.newest_outcome[0] = state["newest_outcome"]
+        self._make_room()

@@ -1,0 +1,238 @@
+"""One model: a window, its index, its geometry and its estimator.
+
+Events are handled in rounds. The ledger applies them and plans probes; the index searches the
+probes together; the estimator answers and learns from them in order. A round ends at each *cut*,
+a fixed sample count, which is the only place where scales, weights and graphs change.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from stream_knn.batch import SAMPLE, Array
+from stream_knn.engine import ledger
+from stream_knn.engine.answers import Answers
+from stream_knn.engine.estimator import Estimator
+from stream_knn.engine.events import CLOCK, ID, MOMENT, ROLE, TIME, Events
+from stream_knn.engine.plan import CUT_EVERY, Plan
+from stream_knn.engine.support import NEAREST, REFERENCE, report
+from stream_knn.engine.textbook import Textbook
+from stream_knn.features.geometry import build_geometry, unit_weights
+from stream_knn.features.scales import Scales, estimate_scales
+from stream_knn.index.choice import choose_index
+from stream_knn.index.exact import ExactIndex
+from stream_knn.index.hnsw import HnswIndex
+from stream_knn.index.probes import NONE, Index
+from stream_knn.index.table import LOAD, new_table, store_all
+from stream_knn.index.window import ALIVE, DIED, KEY, LEARNED_AT, LIVE, SCORED_AT, Window
+
+RESCALE_EVERY = 1024
+SCALE_ROWS = 2048
+# The textbook estimator learns only its support and intervals, so one sample in this many will do.
+TEXTBOOK_TEACHES = 8
+# An audit scans the whole window. Spacing them by its size keeps their cost to a fixed share.
+MIN_AUDIT_GAP = 32
+AUDITED_VALUES_PER_QUERY = 16384
+
+
+class Learner:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        config, layout = plan.config, plan.layout
+        self.window = Window(layout, len(config.targets))
+        self.tally = np.zeros(ledger.TALLY_SIZE, np.int64)
+        self.window.bounds = self.tally[: LIVE + 1]
+        self.tally[ledger.NEXT_CUT] = 1
+        self.tally[ledger.MAX_SIZE] = config.window.size
+        self.tally[ledger.TEACH_EVERY] = 1 if config.model.adaptive else TEXTBOOK_TEACHES
+        features = np.zeros((len(layout.names), 3), np.int64)
+        features[:, ledger.COLUMN] = np.where(layout.is_long, -1 - layout.starts, layout.starts)
+        features[:, ledger.IS_CATEGORY] = layout.is_category
+        debuts = np.empty((len(config.targets), 0), np.int64)
+        max_age = float(config.window.max_age or np.inf)
+        self._books = ledger.Books(self.tally, new_table(0), features, debuts, max_age)
+        self._class_counts: list[int | None] = []
+        self._reference, self._taught = np.zeros(REFERENCE, np.float32), 0
+        self._needed = (
+            min(NEAREST, config.window.size) if config.model.adaptive else config.model.listed
+        )
+        self.estimator: Estimator = Textbook(plan)
+        self.index: Index = ExactIndex(self.window)
+        self._rescale()
+        self._measure()
+        self._choose_index()
+
+    def process(self, events: Events, ids: Array, answers: Answers) -> None:
+        plan, window, sheet, at = self.plan, self.window, answers.sheet, 0
+        if self._class_counts is not plan.class_counts:
+            self._widen()
+        while at < len(ids):
+            rows = window.rows
+            reason, at, count, added, amends = ledger.apply(
+                rows, self._books, events, at, plan.probes, sheet.flags, sheet.counts, plan.sources
+            )
+            if added:
+                sources, stop = plan.sources[:added], window.hi - rows.base
+                added_ids = ids.take(sources, mode="clip")
+                if amends:
+                    added_ids[sources < 0] = window.ids[-1 - sources[sources < 0]]
+                window.ids[stop - added : stop] = added_ids
+            if count:
+                self.index.search(plan.probes, count)
+                if reason == ledger.AUDIT:
+                    self.index.audit(plan.probes, count - 1)
+                self._answer(count, answers)
+            if reason == ledger.CUT:
+                self._cut()
+            elif reason == ledger.NEEDS_ROOM:
+                self._make_room()
+
+    def _answer(self, count: int, answers: Answers) -> None:
+        plan, rows = self.plan, self.window.rows
+        self._taught, answered = report(
+            rows,
+            plan.probes,
+            count,
+            answers.sheet,
+            plan.listing,
+            self._reference,
+            self._taught,
+            self.scales.fences,
+            self._needed,
+            plan.config.model.false_alarm_rate,
+            plan.layout.cosine,
+        )
+        if answered and len(rows.stamps):
+            listing = plan.listing[:answered]
+            answers.neighbor_ids[listing[:, 0]] = self.window.ids.take(listing[:, 1:])
+        self.estimator.estimate(rows, count, self._books.debuts, answers)
+
+    def _make_room(self) -> None:
+        self.window.reserve(min(2 * CUT_EVERY, self.window.hi + 8))
+        entries = int(self.tally[ledger.ENTRIES]) + 1 + len(self._books.features)
+        if entries > LOAD * len(self._books.table):
+            table = new_table(entries)
+            store_all(table, self._books.table)
+            self._books = self._books._replace(table=table)
+
+    def _widen(self) -> None:
+        self._class_counts = counts = self.plan.class_counts
+        old = self._books.debuts
+        debuts = np.full((len(counts), max(count or 1 for count in counts)), ALIVE)
+        debuts[:, : old.shape[1]] = old
+        for row, target in zip(debuts, self.plan.config.targets.values(), strict=True):
+            if target.kind != "class":  # both classes of a deadline are known from the start
+                row[:] = 0 if target.is_class else NONE
+        self._books = self._books._replace(debuts=debuts)
+        self.estimator.widen()
+
+    def _cut(self) -> None:
+        window = self.window
+        hi = window.hi
+        self.tally[ledger.NEXT_CUT] = min(2 * hi, hi + CUT_EVERY)
+        if hi - window.lo - window.live > self.plan.config.window.size // 2 + CUT_EVERY:
+            window.compact()
+            self._enter_window()
+            self._begin_index(self.index.name)
+        if hi < RESCALE_EVERY or hi % RESCALE_EVERY == 0:
+            self._rescale()
+            self._measure()
+            self._choose_index()
+        self.index.settle()
+
+    def _rescale(self) -> None:
+        rows, chosen = self.window.rows, self.window.spaced_rows(SCALE_ROWS)
+        self._use_scales(estimate_scales(self.plan.layout, rows.scalars, rows.vectors, chosen))
+
+    def _use_scales(self, scales: Scales) -> None:
+        self.scales = scales
+        self._units = unit_weights(self.plan.layout, scales)
+        self._books.features[:, ledger.IS_USUAL] = scales.usual
+
+    def _measure(self) -> None:
+        layout = self.plan.layout
+        gains, directions = np.ones(len(layout.names)), np.zeros((0, layout.numbers))
+        self.geometry = build_geometry(layout, self._units, gains, directions)
+        self.index.measure_by(self.geometry, self.scales)
+
+    def _choose_index(self) -> None:
+        config = self.plan.config
+        name = choose_index(config, self.plan.layout, self.window, self.geometry)
+        if name != self.index.name:
+            self._begin_index(name)
+        gap = max(MIN_AUDIT_GAP, self.window.live * config.width // AUDITED_VALUES_PER_QUERY)
+        self.tally[ledger.AUDIT_EVERY] = gap if name == "hnsw" else 0
+
+    def _begin_index(self, name: str) -> None:
+        config = self.plan.config
+        if name == "hnsw":
+            self.index = HnswIndex(self.window, config.window.size, config.model.recall)
+        else:
+            self.index = ExactIndex(self.window)
+        self.index.measure_by(self.geometry, self.scales)
+
+    def _enter_window(self) -> None:
+        """Rebuild the table from the window."""
+        spare = 1 + len(self._books.features)
+        self._books = self._books._replace(table=new_table(int(self.tally[ledger.ENTRIES]) + spare))
+        self.tally[ledger.ENTRIES] = self.tally[LIVE] = 0
+        ledger.enter_window(self.window.rows, self._books, self.window.lo)
+
+    @property
+    def horizon(self) -> int:
+        return self.window.live
+
+    drift_events = 0
+
+    def feature_weights(self) -> Array:
+        return self.plan.layout.weights
+
+    def erase(self, keys: Array) -> None:
+        """Keep what is left of these forgotten samples out of every later `state`."""
+        self.window.erase(keys)
+        self.index.note_forgotten(keys)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "window": self.window.state(),
+            "tally": self.tally.copy(),
+            "debuts": self._books.debuts.copy(),
+            "scales": list(self.scales),
+            "reference": self._reference[: self._taught].copy(),
+            "taught": self._taught,
+            "estimator": self.estimator.state(),
+            "index": self.index.name,
+            "graphs": self.index.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if "estimator" not in state:
+            self._relearn(state["window"], state["tally"])
+            return
+        self.window.restore(state["window"])
+        self.tally[:] = state["tally"]
+        self._books = self._books._replace(debuts=np.array(state["debuts"]))
+        self._enter_window()
+        self._taught = state["taught"]
+        self._reference[: self._taught] = state["reference"]
+        self.estimator.restore(state["estimator"])
+        self._use_scales(Scales._make(map(np.array, state["scales"])))
+        self._measure()
+        self._begin_index(state["index"])
+        self.index.restore(state["graphs"])
+
+    def _relearn(self, window: dict[str, Any], tally: Array) -> None:
+        """Learn a saved window's samples again, each at the time when it first was."""
+        live = window["stamps"][:, DIED] == ALIVE
+        size, layout = int(np.count_nonzero(live)), self.plan.layout
+        marks, times = np.zeros((size, 4), np.int64), np.empty((size, 3))
+        marks[:, ROLE], marks[:, ID] = SAMPLE, window["stamps"][live, KEY]
+        times[:, TIME] = window["times"][live, SCORED_AT]
+        times[:, MOMENT] = times[:, CLOCK] = window["times"][live, LEARNED_AT]
+        columns = (window[name][live] for name in ("scalars", "vectors", "labels"))
+        answers = Answers(
+            0, self.plan.config.model.listed, len(layout.names), self.plan.class_counts
+        )
+        self.process(Events(marks, times, *columns), np.array(window["ids"], object)[live], answers)
+        counts = slice(ledger.LEARNED_COUNT, ledger.UNTUNED + 1)
+        self.tally[counts] = tally[counts]

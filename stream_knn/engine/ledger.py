@@ -1,0 +1,340 @@
+"""Applies events to a window one at a time, and plans the searches that they call for.
+
+The rules:
+- A sample takes the next sequence number. One that repeats an id kills the earlier sample, unless
+  they are identical. An outcome does the same with the earlier sample's features.
+- A query's probe sees the window as it stands at that event.
+- A teaching probe sees the window as it stood at the sample's `time`, less what has left since.
+  Each target of an item teaches once, when its label is first known.
+"""
+
+import math
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from stream_knn.batch import ASK, FORGET, OUTCOME, Array
+from stream_knn.engine.events import ANSWER, CLOCK, ID, MOMENT, ROLE, TIME, Events, copy_row
+from stream_knn.index.probes import (
+    FROM,
+    NONE,
+    OWN,
+    SLOT,
+    TARGETS,
+    TEACHES,
+    TICK,
+    UNTIL,
+    Probes,
+)
+from stream_knn.index.table import ABSENT, LOAD, lookup, mix, remove, store
+from stream_knn.index.window import ALIVE, DIED, HI, KEY, LEARNED_AT, LIVE, LO, SCORED_AT, Rows
+from stream_knn.kernel import inline, inner, kernel
+from stream_knn.prediction import FEATURE_FLAGS, LEARNED, MISSING, SIZE, UNSEEN
+
+# Entries of `Books.tally`, after the window's LO, HI and LIVE.
+TICKS: Final = 3
+LEARNED_COUNT: Final = 4
+CORRECTED: Final = 5
+FORGOTTEN: Final = 6
+TOO_OLD: Final = 7
+UNTUNED: Final = 8
+ENTRIES: Final = 9  # of the table
+UNAUDITED: Final = 10  # queries since the last audit
+# Settings, kept here to spare arguments.
+NEXT_CUT: Final = 11
+AUDIT_EVERY: Final = 12  # 0 for never
+MAX_SIZE: Final = 13
+TEACH_EVERY: Final = 14
+TALLY_SIZE = 15
+
+# Columns of `Books.features`.
+COLUMN: Final = 0  # the first scalar column, or -1 less the first vector component
+IS_CATEGORY: Final = 1
+IS_USUAL: Final = 2
+
+# Why `apply` returned.
+DONE: Final = 0
+PROBES_FULL: Final = 1
+CUT: Final = 2
+AUDIT: Final = 3
+NEEDS_ROOM: Final = 4
+
+# Until this many are learned every sample teaches, whatever TEACH_EVERY says.
+TEACH_ALL_UNTIL: Final = 1024
+# A sample teaches only if this much of its old window is left: a share of the size, up to a count.
+ENOUGH_SHARE: Final = 0.25
+ENOUGH: Final = 2048
+
+
+class Books(NamedTuple):
+    tally: Array
+    table: Array
+    """The key of each live id to its sequence number; of each category value to its count."""
+    features: Array
+    """int64 [features, 3]"""
+    debuts: Array
+    """int64 [targets, classes]: the tick at which each class was first learned. A number target's
+    row starts with NONE."""
+    max_age: float
+
+
+@inline
+def _category_key(feature: int, code: float) -> int:
+    return mix(int(code) + (feature << 52))
+
+
+@inner
+def _enter(books: Books, scalars: Array, key: int, seq: int, change: int) -> None:
+    """Enter a sample in the table (`change` 1), or take it out (-1)."""
+    table, tally = books.table, books.tally
+    tally[LIVE] += change
+    tally[ENTRIES] += change
+    if change > 0:
+        store(table, key, seq)
+    else:
+        remove(table, key)
+    for feature in range(len(books.features)):
+        if books.features[feature, IS_CATEGORY]:
+            code = scalars[books.features[feature, COLUMN]]
+            if code == code:
+                category = _category_key(feature, code)
+                before = max(lookup(table, category), 0)
+                tally[ENTRIES] += (before == 0) - (before + change == 0)
+                if before + change:
+                    store(table, category, before + change)
+                else:
+                    remove(table, category)
+
+
+@kernel
+def enter_window(rows: Rows, books: Books, start: int) -> None:
+    """Enter the live samples from `start` on."""
+    for seq in range(start, books.tally[HI]):
+        row = seq - rows.base
+        if rows.stamps[row, DIED] == ALIVE:
+            _enter(books, rows.scalars[row], rows.stamps[row, KEY], seq, 1)
+
+
+@inline
+def _withdraw(rows: Rows, books: Books, seq: int) -> None:
+    row = seq - rows.base
+    _enter(books, rows.scalars[row], rows.stamps[row, KEY], seq, -1)
+
+
+@inner
+def _evict(rows: Rows, books: Books, clock: float) -> None:
+    tally = books.tally
+    while tally[LO] < tally[HI]:
+        row = tally[LO] - rows.base
+        if rows.stamps[row, DIED] == ALIVE:
+            if rows.times[row, LEARNED_AT] < clock - books.max_age:
+                if rows.times[row, LEARNED_AT] == -np.inf:  # age counts from the first time seen
+                    for later in range(row, tally[HI] - rows.base):
+                        rows.times[later, LEARNED_AT] = clock
+                    continue
+            elif tally[LIVE] <= tally[MAX_SIZE]:
+                return
+            _withdraw(rows, books, tally[LO])
+        tally[LO] += 1
+
+
+@inline
+def _flag_features(books: Books, scalars: Array, vectors: Array, flags: Array) -> None:
+    for feature in range(len(books.features) if books.tally[LIVE] else 0):
+        column = books.features[feature, COLUMN]
+        value = scalars[column] if column >= 0 else vectors[-1 - column]
+        if value != value:
+            flags[FEATURE_FLAGS + feature] = MISSING * books.features[feature, IS_USUAL]
+        elif books.features[feature, IS_CATEGORY]:
+            unseen = lookup(books.table, _category_key(feature, value)) == ABSENT
+            flags[FEATURE_FLAGS + feature] = UNSEEN * unseen
+
+
+@inline
+def _plan(
+    probes: Probes, at: int, scalars: Array, vectors: Array, tally: Array, until: int, key: int
+) -> None:
+    copy_row(scalars, probes.scalars[at])
+    copy_row(vectors, probes.vectors[at])
+    plan = probes.plan[at]
+    plan[FROM], plan[UNTIL], plan[TICK], plan[OWN] = tally[LO], until, tally[TICKS], key
+    plan[SLOT], plan[TEACHES], plan[TARGETS] = NONE, NONE, 0
+
+
+@inline
+def _same(first: Array, second: Array) -> bool:
+    for at in range(len(first)):
+        if first[at] != second[at] and not (math.isnan(first[at]) and math.isnan(second[at])):
+            return False
+    return True
+
+
+@inline
+def learned_by(rows: Rows, lo: int, hi: int, time: float) -> int:
+    """The end of the window as it stood at `time`; a label known at that very time is in."""
+    if lo == hi or not rows.times[hi - 1 - rows.base, LEARNED_AT] > time:
+        return hi
+    while lo < hi:
+        middle = (lo + hi) >> 1
+        if rows.times[middle - rows.base, LEARNED_AT] > time:
+            hi = middle
+        else:
+            lo = middle + 1
+    return lo
+
+
+@inner
+def _plan_teaching(rows: Rows, tally: Array, probes: Probes, count: int, targets: int) -> int:
+    """Plan a probe for the sample being added, if it is to teach. Return the new count."""
+    seq, lo = tally[HI], tally[LO]
+    if tally[LEARNED_COUNT] > TEACH_ALL_UNTIL and (mix(seq) >> 8) & (tally[TEACH_EVERY] - 1):
+        return count
+    row = seq - rows.base
+    scalars, vectors, key = rows.scalars[row], rows.vectors[row], rows.stamps[row, KEY]
+    until = learned_by(rows, lo, seq, rows.times[row, SCORED_AT])
+    if lo > 0 and until < seq and until - lo < min(ENOUGH_SHARE * tally[MAX_SIZE], ENOUGH):
+        tally[UNTUNED] += 1
+        return count
+    last = probes.plan[count - 1]
+    # A label straight after its own query needs no second search.
+    if not (
+        count
+        and last[TICK] == tally[TICKS]
+        and last[TEACHES] == NONE
+        and (last[FROM], last[UNTIL]) == (lo, until)
+        and last[OWN] == key
+        and _same(probes.scalars[count - 1], scalars)
+        and _same(probes.vectors[count - 1], vectors)
+    ):
+        _plan(probes, count, scalars, vectors, tally, until, key)
+        count += 1
+    probes.plan[count - 1, TEACHES], probes.plan[count - 1, TARGETS] = seq, targets
+    return count
+
+
+@inline
+def _draft(rows: Rows, events: Events, at: int, row: int, earlier: int) -> int:
+    """Write an event's sample into a free row. Return a bit for each label that is news.
+
+    `earlier` is the row of the sample with the same id, or negative. The result is NONE where the
+    event changes nothing.
+    """
+    amends = events.marks[at, ROLE] == OUTCOME
+    copy_row(rows.scalars[earlier] if amends else events.scalars[at], rows.scalars[row])
+    copy_row(rows.vectors[earlier] if amends else events.vectors[at], rows.vectors[row])
+    rows.times[row, LEARNED_AT] = events.times[at, CLOCK]
+    rows.times[row, SCORED_AT] = (
+        rows.times[earlier, SCORED_AT] if amends else events.times[at, TIME]
+    )
+    rows.stamps[row, KEY], rows.stamps[row, DIED] = events.marks[at, ID], ALIVE
+    news = 0
+    for target in range(rows.labels.shape[1]):
+        label = events.labels[at, target]
+        before = rows.labels[earlier, target] if earlier >= 0 else np.nan
+        rows.labels[row, target] = before if amends and label != label else label
+        news |= (label == label and before != before) << target
+    if earlier < 0:
+        return news if news else NONE
+    repeats = (
+        _same(rows.labels[row], rows.labels[earlier])
+        and _same(rows.scalars[row], rows.scalars[earlier])
+        and _same(rows.vectors[row], rows.vectors[earlier])
+    )
+    return NONE if repeats else news
+
+
+@inline
+def _admit(rows: Rows, books: Books, earlier: int) -> None:
+    """Make the drafted sample part of the window, in place of sample `earlier` if there is one."""
+    tally = books.tally
+    row = tally[HI] - rows.base
+    tally[TICKS] += 1
+    tally[LEARNED_COUNT if earlier == ABSENT else CORRECTED] += 1
+    if earlier != ABSENT:
+        _withdraw(rows, books, earlier)
+        rows.stamps[earlier - rows.base, DIED] = tally[TICKS]
+    _enter(books, rows.scalars[row], rows.stamps[row, KEY], tally[HI], 1)
+    tally[HI] += 1
+    for target in range(len(books.debuts)):
+        label = rows.labels[row, target]
+        if label == label and books.debuts[target, 0] != NONE:
+            books.debuts[target, int(label)] = min(books.debuts[target, int(label)], tally[TICKS])
+
+
+@kernel
+def apply(
+    rows: Rows,
+    books: Books,
+    events: Events,
+    at: int,
+    probes: Probes,
+    flags: Array,
+    counts: Array,
+    sources: Array,
+) -> tuple[int, int, int, int, bool]:
+    """Apply events from `at` until they end or Python is needed.
+
+    Returns why it stopped, the next event, the number of probes planned and of samples added,
+    and whether any amends another.
+    `sources` gets where each sample's id is: an event, or -1 less a row of the window.
+    """
+    tally, count, added, amends = books.tally, 0, 0, False
+    while at < len(events.marks):
+        role, key, clock = events.marks[at, ROLE], events.marks[at, ID], events.times[at, CLOCK]
+        if count == len(probes.plan):
+            return PROBES_FULL, at, count, added, amends
+        if role > ASK and not (
+            tally[HI] - rows.base < len(rows.stamps)
+            and tally[ENTRIES] + 1 + len(books.features) <= LOAD * len(books.table)
+        ):
+            return NEEDS_ROOM, at, count, added, amends
+        if books.max_age < np.inf and role != ASK:
+            _evict(rows, books, clock)
+        event, at = at, at + 1
+        if role <= ASK:
+            scalars, vectors = events.scalars[event], events.vectors[event]
+            slot = events.marks[event, ANSWER]
+            tally[UNAUDITED] += role != ASK and tally[AUDIT_EVERY] > 0
+            audited = role != ASK and 0 < tally[AUDIT_EVERY] <= tally[UNAUDITED]
+            if slot != NONE or audited:
+                _plan(probes, count, scalars, vectors, tally, tally[HI], key)
+                probes.plan[count, SLOT] = slot
+                count += 1
+            if slot != NONE:
+                _flag_features(books, scalars, vectors, flags[slot])
+                counts[slot, SIZE], counts[slot, LEARNED] = tally[LIVE], tally[LEARNED_COUNT]
+            if audited:
+                tally[UNAUDITED] = 0
+                return AUDIT, at, count, added, amends
+            continue
+        earlier = lookup(books.table, key)
+        if role == FORGET:
+            if earlier != ABSENT:
+                tally[TICKS] += 1
+                tally[FORGOTTEN] += 1
+                _withdraw(rows, books, earlier)
+                rows.stamps[earlier - rows.base, DIED] = tally[TICKS]
+                _evict(rows, books, clock)
+            continue
+        if earlier == ABSENT and role == OUTCOME:
+            continue
+        if earlier == ABSENT and events.times[event, MOMENT] < clock - books.max_age:
+            tally[TOO_OLD] += 1
+            continue
+        earlier_row = NONE if earlier == ABSENT else earlier - rows.base
+        news = _draft(rows, events, event, tally[HI] - rows.base, earlier_row)
+        if news == NONE:
+            continue
+        if news:
+            count = _plan_teaching(rows, tally, probes, count, news)
+        _admit(rows, books, earlier)
+        _evict(rows, books, clock)
+        sources[added] = event
+        if role == OUTCOME:  # it may have no id of its own
+            amends = True
+            back = tally[HI] - 1 - earlier
+            sources[added] = sources[added - back] if back <= added else -1 - earlier_row
+        added += 1
+        if tally[HI] == tally[NEXT_CUT]:
+            return CUT, at, count, added, amends
+    return DONE, at, count, added, amends

@@ -1,0 +1,375 @@
+"""The join's rules, applied one event at a time.
+
+Each id is in at most one state. Queries wait in one store, with their features. The other store
+holds notes: outcomes that came early, items that are settled, and items that were forgotten.
+
+- A query waits, unless its id is already waiting or settled: the first query is what is learned.
+  It pairs at once with an early outcome, and is dropped if it is no newer than a forgetting.
+- An outcome turns a waiting query into a sample. For a settled id it amends the sample.
+- A deadline is missed once an outcome of any item has a later time. The queries' own times never
+  make anything overdue, so a stalled outcomes feed marks nothing late.
+- Both stores drop their oldest entries by count and by age.
+"""
+
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from stream_knn.batch import ASK, FORGET, OUTCOME, SAMPLE, Array
+from stream_knn.engine.dues import DUE, pop, push
+from stream_knn.engine.events import (
+    ANSWER,
+    CLOCK,
+    ID,
+    MODEL,
+    MOMENT,
+    ROLE,
+    TIME,
+    Events,
+    copy_row,
+)
+from stream_knn.index.probes import NONE
+from stream_knn.index.table import ABSENT, lookup, remove, store
+from stream_knn.kernel import inline, inner, kernel
+
+# Columns of `Store.marks`.
+STATE: Final = 0
+KEY: Final = 1
+OWNER: Final = 2  # the model
+
+GONE: Final = 0
+WAITING: Final = 1
+EARLY: Final = 2
+SETTLED: Final = 3
+FORGOTTEN: Final = 4
+
+# Columns of `Store.times`.
+SINCE: Final = 0  # the clock on arrival
+OWN_TIME: Final = 1  # a query's time, or that of a forgetting
+
+# Entries of `Store.ends`.
+HEAD: Final = 0
+TAIL: Final = 1
+HELD: Final = 2
+
+# Entries of `Desk.tally`.
+EARLY_COUNT: Final = 0
+OVERDUE: Final = 1
+EXPIRED: Final = 2
+UNMATCHED: Final = 3
+DUES: Final = 4  # entries in the heap
+EMITTED: Final = 5
+
+# A target's `Desk.units`: PLAIN, DEADLINE, or the seconds in a duration's unit.
+PLAIN: Final = 0.0
+DEADLINE: Final = -1.0
+
+
+class Store(NamedTuple):
+    """Entries in order of arrival, in rows [HEAD, TAIL). Queries have points, notes have labels."""
+
+    ends: Array
+    marks: Array
+    times: Array
+    starts: Array
+    labels: Array
+    """As given: for a deadline or a duration, the time that ends it."""
+    scalars: Array
+    vectors: Array
+
+
+class Desk(NamedTuple):
+    tally: Array
+    table: Array
+    """Key to twice the row, plus 1 for a note."""
+    heap: Array
+    units: Array
+    newest_outcome: Array
+    """float64 [1]"""
+    size: int
+    max_age: float
+
+
+@inline
+def resolve(unit: float, start: float, label: float) -> float:
+    """The label to learn, from the one given."""
+    if unit == PLAIN:
+        return label
+    elapsed = label - start
+    if unit == DEADLINE:
+        return 1.0 * (elapsed > 0) if elapsed == elapsed else np.nan
+    return elapsed / unit
+
+
+@kernel
+def resolve_all(units: Array, starts: Array, labels: Array) -> None:
+    for row in range(len(labels)):
+        for target in range(len(units)):
+            labels[row, target] = resolve(units[target], starts[row, target], labels[row, target])
+
+
+@inner
+def _release(entries: Store, desk: Desk, row: int) -> None:
+    desk.tally[EARLY_COUNT] -= entries.marks[row, STATE] == EARLY
+    entries.marks[row, STATE] = GONE
+    entries.ends[HELD] -= 1
+    remove(desk.table, entries.marks[row, KEY])
+
+
+@inner
+def _expire(entries: Store, desk: Desk, clock: float) -> None:
+    ends = entries.ends
+    while ends[HEAD] < ends[TAIL]:
+        state, since = entries.marks[ends[HEAD], STATE], entries.times[ends[HEAD], SINCE]
+        if state != GONE:
+            if since == -np.inf and clock > since:  # age counts from the first time seen
+                entries.times[ends[HEAD] : ends[TAIL], SINCE] = clock
+                continue
+            if ends[HELD] <= desk.size and not since < clock - desk.max_age:
+                return
+            desk.tally[EXPIRED] += state == WAITING
+            desk.tally[UNMATCHED] += state == EARLY
+            _release(entries, desk, ends[HEAD])
+        ends[HEAD] += 1
+
+
+@inner
+def _add(entries: Store, desk: Desk, state: int, key: int, clock: float) -> int:
+    """Begin a blank entry, and return its row."""
+    row: int = entries.ends[TAIL]
+    entries.ends[TAIL] += 1
+    entries.ends[HELD] += 1
+    desk.tally[EARLY_COUNT] += state == EARLY
+    entries.marks[row, STATE], entries.marks[row, KEY], entries.marks[row, OWNER] = state, key, 0
+    entries.times[row, SINCE], entries.times[row, OWN_TIME] = clock, np.nan
+    entries.starts[row], entries.labels[row] = np.nan, np.nan
+    store(desk.table, key, 2 * row + (state != WAITING))
+    return row
+
+
+@inner
+def _watch(entries: Store, desk: Desk, row: int) -> None:
+    """Put an entry's open deadlines on the heap."""
+    for target in range(len(desk.units)):
+        due = entries.starts[row, target]
+        is_open = entries.marks[row, STATE] == WAITING or np.isnan(entries.labels[row, target])
+        if desk.units[target] == DEADLINE and due == due and is_open:
+            push(desk.heap, desk.tally[DUES], due, entries.marks[row, KEY])
+            desk.tally[DUES] += 1
+
+
+@kernel
+def enter_store(entries: Store, desk: Desk) -> None:
+    """Enter a store that has no gaps in a fresh table and heap."""
+    for row in range(entries.ends[TAIL]):
+        state = entries.marks[row, STATE]
+        store(desk.table, entries.marks[row, KEY], 2 * row + (state != WAITING))
+        if state in (WAITING, SETTLED):
+            _watch(entries, desk, row)
+
+
+@inline
+def _fill_gaps(target: Array, source: Array) -> None:
+    for at in range(len(target)):
+        target[at] = source[at] if np.isnan(target[at]) else target[at]
+
+
+@inner
+def _merge(units: Array, known: Array, given: Array) -> None:
+    """Update an item's labels from an outcome.
+
+    Every outcome has a time, so one that brings a further target is not taken to correct the time
+    at which a deadline was met.
+    """
+    adds = False
+    for target in range(len(units)):
+        adds |= units[target] == PLAIN and np.isnan(known[target]) and not np.isnan(given[target])
+    for target in range(len(units)):
+        stands = adds and units[target] == DEADLINE and known[target] < np.inf
+        if not (stands or np.isnan(given[target])):
+            known[target] = given[target]
+
+
+@inner
+def _emit(out: Events, sources: Array, tally: Array, events: Events, at: int) -> int:
+    """Pass an event on, and return the row that it got."""
+    row: int = tally[EMITTED]
+    tally[EMITTED] += 1
+    sources[row] = at
+    copy_row(events.marks[at], out.marks[row])
+    copy_row(events.times[at], out.times[row])
+    if events.marks[at, ROLE] <= SAMPLE:
+        copy_row(events.scalars[at], out.scalars[row])
+        copy_row(events.vectors[at], out.vectors[row])
+    return row
+
+
+@inline
+def _label(out: Events, row: int, role: int, notes: Store, note: int, units: Array) -> None:
+    """Make an emitted event teach a note's labels."""
+    out.marks[row, ROLE], out.marks[row, ID] = role, notes.marks[note, KEY]
+    out.marks[row, ANSWER] = NONE
+    for target in range(len(units)):
+        start, label = notes.starts[note, target], notes.labels[note, target]
+        out.labels[row, target] = resolve(units[target], start, label)
+
+
+@inner
+def _settle(queries: Store, notes: Store, desk: Desk, query: int, clock: float) -> int:
+    """Replace a waiting query by a note, and return the note's row."""
+    _release(queries, desk, query)
+    note = _add(notes, desk, SETTLED, queries.marks[query, KEY], clock)
+    copy_row(queries.starts[query], notes.starts[note])
+    return note
+
+
+@inline
+def _recall(out: Events, row: int, sources: Array, queries: Store, query: int) -> None:
+    """Give an emitted sample the features of its query."""
+    sources[row] = -1 - query
+    out.marks[row, MODEL] = queries.marks[query, OWNER]
+    out.times[row, TIME] = queries.times[query, OWN_TIME]
+    copy_row(queries.scalars[query], out.scalars[row])
+    copy_row(queries.vectors[query], out.vectors[row])
+
+
+@inner
+def _miss_deadline(
+    queries: Store, notes: Store, desk: Desk, events: Events, at: int, out: Events, sources: Array
+) -> None:
+    """Take the earliest deadline off the heap, and learn it as missed if it is still open."""
+    due, key = pop(desk.heap, desk.tally[DUES])
+    desk.tally[DUES] -= 1
+    place = lookup(desk.table, key)
+    waits, note = place & 1 == 0, place >> 1
+    if place == ABSENT or not (waits or notes.marks[note, STATE] == SETTLED):
+        return
+    starts, missed = (queries if waits else notes).starts[place >> 1], 0
+    for target in range(len(desk.units)):
+        is_open = waits or np.isnan(notes.labels[note, target])
+        missed |= (desk.units[target] == DEADLINE and starts[target] == due and is_open) << target
+    if not missed:
+        return
+    row = _emit(out, sources, desk.tally, events, at)
+    sources[row], out.times[row, MOMENT] = len(events.marks), np.nan
+    if waits:
+        note = _settle(queries, notes, desk, place >> 1, events.times[at, CLOCK])
+        _recall(out, row, sources, queries, place >> 1)
+    for target in range(len(desk.units)):
+        if missed >> target & 1:
+            notes.labels[note, target] = np.inf
+            desk.tally[OVERDUE] += 1
+    _label(out, row, SAMPLE if waits else OUTCOME, notes, note, desk.units)
+
+
+@inner
+def _pair(
+    queries: Store,
+    notes: Store,
+    desk: Desk,
+    events: Events,
+    starts: Array,
+    at: int,
+    out: Events,
+    sources: Array,
+    holders: Array,
+) -> None:
+    role, key, clock = events.marks[at, ROLE], events.marks[at, ID], events.times[at, CLOCK]
+    row = _emit(out, sources, desk.tally, events, at)
+    place = lookup(desk.table, key)
+    entry = place >> 1
+    state = GONE if place == ABSENT else notes.marks[entry, STATE] if place & 1 else WAITING
+    if role == ASK:
+        return
+    if state == FORGOTTEN:
+        time = events.times[at, TIME]
+        if role == OUTCOME or (role < ASK and time <= notes.times[entry, OWN_TIME]):
+            out.labels[row] = np.nan
+            return
+        _release(notes, desk, entry)
+        state = GONE
+    if role == FORGET:
+        if state != GONE:
+            _release(queries if state == WAITING else notes, desk, entry)
+        note = _add(notes, desk, FORGOTTEN, key, clock)
+        moment = events.times[at, MOMENT]
+        notes.times[note, OWN_TIME] = moment if moment == moment else clock
+    elif role < ASK and state == GONE:
+        query = _add(queries, desk, WAITING, key, clock)
+        holders[at] = query
+        queries.marks[query, OWNER] = events.marks[at, MODEL]
+        queries.times[query, OWN_TIME] = events.times[at, TIME]
+        copy_row(starts[at], queries.starts[query])
+        copy_row(events.scalars[at], queries.scalars[query])
+        copy_row(events.vectors[at], queries.vectors[query])
+        _watch(queries, desk, query)
+    elif role < ASK and state == EARLY:
+        notes.marks[entry, STATE] = SETTLED
+        desk.tally[EARLY_COUNT] -= 1
+        for target in range(len(desk.units)):
+            if not np.isnan(starts[at, target]):
+                notes.starts[entry, target] = starts[at, target]
+        _watch(notes, desk, entry)
+        _label(out, _emit(out, sources, desk.tally, events, at), SAMPLE, notes, entry, desk.units)
+    elif role > ASK:
+        note = entry
+        if state == WAITING:
+            note = _settle(queries, notes, desk, entry, clock)
+        elif state == GONE:
+            note = _add(notes, desk, SETTLED if role == SAMPLE else EARLY, key, clock)
+        if role == SAMPLE:
+            desk.tally[EARLY_COUNT] -= state == EARLY
+            notes.marks[note, STATE], notes.labels[note] = SETTLED, np.nan
+            for target in range(len(desk.units)):
+                if not np.isnan(starts[at, target]):
+                    notes.starts[note, target] = starts[at, target]
+        elif state == WAITING:
+            _recall(out, row, sources, queries, entry)
+            role = SAMPLE
+        _fill_gaps(notes.starts[note], starts[at])
+        _merge(desk.units, notes.labels[note], events.labels[at])
+        if notes.marks[note, STATE] == SETTLED:
+            _watch(notes, desk, note)
+        _label(out, row, role, notes, note, desk.units)
+
+
+@kernel
+def pair_all(
+    queries: Store,
+    notes: Store,
+    desk: Desk,
+    events: Events,
+    starts: Array,
+    at: int,
+    out: Events,
+    sources: Array,
+    holders: Array,
+) -> tuple[int, bool]:
+    """Pair events from `at`, until they end or `out` or the desk is full.
+
+    Returns the next event, and whether the desk needs room. `sources` gets where each emitted
+    event's id is: an event's row, -1 less a query's row, or `len(events.marks)` for nowhere.
+    `holders` gets the row in which each query began to wait.
+    """
+    desk.tally[EMITTED] = 0
+    while at < len(events.marks) and desk.tally[EMITTED] + 2 <= len(sources):
+        if (
+            queries.ends[TAIL] == len(queries.marks)
+            or notes.ends[TAIL] == len(notes.marks)
+            or desk.tally[DUES] + len(desk.units) > len(desk.heap)
+        ):
+            return at, True
+        role, clock = events.marks[at, ROLE], events.times[at, CLOCK]
+        if role != ASK:
+            _expire(queries, desk, clock)
+            _expire(notes, desk, clock)
+        if role in (SAMPLE, OUTCOME):
+            if events.times[at, MOMENT] > desk.newest_outcome[0]:
+                desk.newest_outcome[0] = events.times[at, MOMENT]
+            if desk.tally[DUES] and desk.heap[0, DUE] < desk.newest_outcome[0]:
+                _miss_deadline(queries, notes, desk, events, at, out, sources)
+                continue
+        _pair(queries, notes, desk, events, starts, at, out, sources, holders)
+        _expire(queries if role < ASK else notes, desk, clock)
+        at += 1
+    return at, False

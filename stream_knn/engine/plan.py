@@ -1,0 +1,51 @@
+"""What all of an engine's models share: the config, the classes, and scratch space."""
+
+from collections import deque
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.config import Config
+from stream_knn.config.settings import MAX_LISTED
+from stream_knn.engine.stats import DriftEvent
+from stream_knn.engine.verdict import Rule
+from stream_knn.features.layout import Layout
+from stream_knn.index.probes import WHOLE_WINDOW, Probes
+
+MAX_CLASSES = 1000
+HORIZONS = (8, 32, 128, 512, 2048, 8192)
+ADAPTIVE_K = MAX_LISTED
+# The samples between two cuts, where scales, weights and graphs are brought up to date.
+CUT_EVERY = 256
+# A round of searches ends at this many probes, or sooner where their lists would be large.
+_MAX_PROBES = 2048
+_MAX_ENTRIES = 500_000
+_MAX_DRIFT_EVENTS = 1000
+
+
+class Plan:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.layout = Layout(config)
+        self.classes: list[dict[str, int] | None] = [
+            {"0": 0, "1": 1} if target.kind == "deadline" else {} if target.is_class else None
+            for target in config.targets.values()
+        ]
+        """For each class target, its classes in order of first appearance."""
+        self.note_classes()
+        adaptive = config.model.adaptive
+        nested = [horizon for horizon in HORIZONS if adaptive and horizon < config.window.size]
+        k = ADAPTIVE_K if adaptive else config.model.listed
+        capacity = max(16, min(_MAX_PROBES, _MAX_ENTRIES // (k * (len(nested) + 1) + config.width)))
+        self.probes = Probes.allocate(self.layout, capacity, (*nested, WHOLE_WINDOW), k)
+        self.listing = np.empty((capacity, 1 + config.model.listed), np.int64)
+        self.drift_events: deque[DriftEvent] = deque(maxlen=_MAX_DRIFT_EVENTS)
+        self.sources = np.empty(CUT_EVERY, np.int64)
+        self.scratch: Array = np.empty((3, max(k, MAX_CLASSES)))
+
+    def note_classes(self) -> None:
+        """Call after `classes` has grown."""
+        targets = self.config.targets.values()
+        self.rules = list(map(Rule.of, range(len(targets)), targets, self.classes))
+        self.class_counts = [None if classes is None else len(classes) for classes in self.classes]
+        self.class_names = [None if classes is None else list(classes) for classes in self.classes]

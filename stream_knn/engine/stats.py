@@ -1,0 +1,57 @@
+"""What the engine reports about itself."""
+
+import msgspec
+
+
+class Quality(msgspec.Struct, frozen=True):
+    """Recent error on labelled samples, each scored as of its own `time`.
+
+    The loss is the Brier score of a class target or the absolute error of a number. The baseline
+    predicts the running class rates, or the running mean.
+    """
+
+    scored: int
+    loss: float
+    baseline_loss: float
+
+
+class DriftEvent(msgspec.Struct, frozen=True):
+    """The model stopped trusting its older samples."""
+
+    key: str | None
+    learned: int
+    time: float | None
+    horizon: int
+    features: list[str]
+    """The features whose recent values moved most; empty if only the labels changed."""
+
+
+class Stats(msgspec.Struct, frozen=True, kw_only=True):
+    """Counts are totals over all keys, since the model began."""
+
+    size: int
+    learned: int
+    corrected: int
+    forgotten: int
+    too_old: int
+    """Samples that were already past `window.max_age` when they came."""
+    untuned: int
+    """Samples learned, but too late to be scored: the window of their `time` had mostly gone."""
+    models: int
+    horizon: int
+    """The effective horizon, averaged over keys."""
+    waiting: int
+    """Queries waiting for an outcome."""
+    early: int
+    """Outcomes waiting for a query."""
+    overdue: int
+    """Deadlines learned as missed before the outcome came."""
+    expired: int
+    """Queries that left the join without an outcome."""
+    unmatched: int
+    """Outcomes that left the join without a query."""
+    drift_events: int
+    recall: float | None
+    index: str
+    clock: float | None
+    quality: dict[str, Quality]

@@ -1,0 +1,88 @@
+"""Lists each query's neighbors, and judges how well they support an answer.
+
+A probe's *remoteness* is its mean distance to its nearest neighbors. Support compares a query's
+with that of recent samples, each taken as of its own `time`. Queries never enter the reference,
+so a stream of strange queries stays flagged for as long as it lasts.
+"""
+
+from typing import Final
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.engine.answers import Sheet
+from stream_knn.index.probes import NONE, SLOT, TEACHES, Probes
+from stream_knn.index.window import Rows
+from stream_knn.kernel import inline, kernel
+from stream_knn.prediction import FAR, FOUND, TOO_FEW
+
+REFERENCE = 1024
+MIN_REFERENCE: Final = 100
+NEAREST: Final = 10  # the neighbors that remoteness averages over, and that adaptive mode needs
+
+
+@inline
+def _share_as_remote(reference: Array, remoteness: np.float32) -> float:
+    count = 0
+    for at in range(len(reference)):
+        count += reference[at] >= remoteness
+    return count / len(reference)
+
+
+@kernel
+def report(
+    rows: Rows,
+    probes: Probes,
+    count: int,
+    sheet: Sheet,
+    listing: Array,
+    reference: Array,
+    taught: int,
+    fences: Array,
+    needed: int,
+    false_alarm_rate: float,
+    cosine: bool,
+) -> tuple[int, int]:
+    """Fill in the sheet. Under cosine, first turn chords into distances.
+
+    `reference` is a float32 ring that `taught` samples have entered so far. A query with fewer
+    than `needed` neighbors is flagged. Each answer gets a row of `listing`: its slot, then its
+    neighbors' rows. Returns the new `taught`, and the number of answers.
+    """
+    answered = 0
+    for probe in range(count):
+        if cosine:
+            for horizon in range(len(probes.horizons)):
+                chords = probes.distances[probe, horizon]
+                for place in range(len(chords)):
+                    chords[place] *= chords[place] / 2
+        seqs, distances = probes.seqs[probe, -1], probes.distances[probe, -1]
+        found, total = 0, 0.0
+        while found < len(seqs) and seqs[found] != NONE:
+            total += distances[found] if found < NEAREST else 0.0
+            found += 1
+        remoteness = np.float32(total / min(found, NEAREST))
+        slot = probes.plan[probe, SLOT]
+        if slot != NONE:
+            for place in range(listing.shape[1] - 1):
+                row = seqs[place] - rows.base if place < found else 0
+                listing[answered, 1 + place], sheet.distances[slot, place] = row, distances[place]
+                for target in range(len(sheet.labels)):
+                    label = rows.labels[row, target] if place < found else np.nan
+                    sheet.labels[target, slot, place] = label
+            listing[answered, 0] = slot
+            answered += 1
+            support = np.nan
+            if taught >= MIN_REFERENCE and found:
+                support = _share_as_remote(reference[:taught], remoteness)
+            far = support < false_alarm_rate
+            # A feature that has little weight, or none yet, can still be out of all range.
+            for column in range(fences.shape[1]):
+                value = probes.scalars[probe, column]
+                far |= (value < fences[0, column]) | (value > fences[1, column])
+            sheet.support[slot], sheet.counts[slot, FOUND] = support, found
+            sheet.flags[slot, FAR], sheet.flags[slot, TOO_FEW] = far and found > 0, found < needed
+        if probes.plan[probe, TEACHES] != NONE and found >= min(needed, NEAREST):
+            reference[taught % len(reference)] = remoteness
+            taught += 1
+    return taught, answered

@@ -1,0 +1,112 @@
+"""The textbook estimator: the k nearest samples vote, equally or by 1/d."""
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.engine.answers import Answers
+from stream_knn.engine.estimator import Estimator
+from stream_knn.engine.verdict import (
+    Record,
+    Rule,
+    decide,
+    score_class,
+    score_number,
+    unit_of,
+    write_interval,
+    write_shares,
+)
+from stream_knn.index.probes import NONE, SLOT, TARGETS, TEACHES, TICK, Probes
+from stream_knn.index.window import Rows
+from stream_knn.kernel import inline, kernel
+from stream_knn.prediction import TOO_FEW, VALUE, VOTE
+
+
+class Textbook(Estimator):
+    def estimate(self, rows: Rows, count: int, debuts: Array, answers: Answers) -> None:
+        plan = self.plan
+        by_distance = plan.config.model.weights == "distance"
+        for rule, record, figures in zip(plan.rules, self.records, answers.figures, strict=True):
+            _vote(
+                rows,
+                plan.probes,
+                count,
+                rule,
+                record,
+                debuts,
+                by_distance,
+                figures,
+                answers.sheet.flags,
+                plan.scratch,
+            )
+
+
+@inline
+def _weigh(distances: Array, labels: Array, by_distance: bool, weights: Array) -> float:
+    """Weigh the neighbors that have a label, and return the total.
+
+    By distance, any neighbors at distance 0 share the vote equally.
+    """
+    total, nearest = 0.0, np.inf
+    for place in range(len(labels)):
+        weights[place] = 0.0
+        if labels[place] == labels[place]:
+            length = distances[place]
+            nearest = min(nearest, length)
+            weights[place] = nearest / length if by_distance and length > 0 else 1.0
+            total += weights[place]
+    return total
+
+
+@kernel
+def _vote(
+    rows: Rows,
+    probes: Probes,
+    count: int,
+    rule: Rule,
+    record: Record,
+    debuts: Array,
+    by_distance: bool,
+    figures: Array,
+    flags: Array,
+    scratch: Array,
+) -> None:
+    k, classes = probes.seqs.shape[2], len(record.rates)
+    labels, weights, shares = scratch[0, :k], scratch[1, :k], scratch[2, :classes]
+    for probe in range(count):
+        plan, seqs = probes.plan[probe], probes.seqs[probe, 0]
+        slot, teaches = plan[SLOT], plan[TARGETS] >> rule.target & 1
+        for place in range(k):
+            seq = seqs[place]
+            labels[place] = np.nan if seq == NONE else rows.labels[seq - rows.base, rule.target]
+        total = _weigh(probes.distances[probe, 0], labels, by_distance, weights)
+        if total == 0:
+            if slot != NONE:
+                figures[slot], flags[slot, TOO_FEW] = np.nan, True
+            continue
+        truth = rows.labels[plan[TEACHES] - rows.base, rule.target] if teaches else np.nan
+        if rule.is_class:
+            shares[:] = 0.0
+            for place in range(k):
+                if weights[place]:
+                    shares[int(labels[place])] += weights[place]
+            for label in range(classes):
+                shares[label] /= total
+            if slot != NONE:
+                figures[slot, VALUE] = decide(rule, record.rates, shares, labels)
+                write_shares(shares, debuts[rule.target], plan[TICK], figures[slot, 1:])
+                write_shares(shares, debuts[rule.target], plan[TICK], figures[slot, 1 + classes :])
+            if teaches:
+                score_class(record, shares, int(truth))
+            continue
+        mean, deviation = 0.0, 0.0
+        for place in range(k):
+            mean += weights[place] * labels[place] if weights[place] else 0.0
+        mean /= total
+        for place in range(k):
+            deviation += weights[place] * abs(labels[place] - mean) if weights[place] else 0.0
+        unit = unit_of(record, mean, deviation / total)
+        if slot != NONE:
+            figures[slot, VALUE] = figures[slot, VOTE] = mean
+            write_interval(record, mean, unit, figures[slot])
+        if teaches:
+            score_number(rule, record, mean, unit, mean, truth)

@@ -1,0 +1,175 @@
+"""From a target's estimate to its answer, and from its label to its track record.
+
+Both estimators end here. For a class this is the decision. For a number it is an adaptive
+conformal interval: quantiles of recent errors, each in units of its own prediction's spread, at
+a level that rises after a miss and falls after a hit.
+"""
+
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.config import Target
+from stream_knn.index.probes import NONE
+from stream_knn.kernel import inline, inner
+from stream_knn.prediction import LOWER, UPPER, VALUE
+
+# Entries of `Record.figures`.
+SCORED: Final = 0
+LOSS: Final = 1
+BASELINE_LOSS: Final = 2
+MEAN: Final = 3  # of a number's labels
+ERROR: Final = 4  # a number's mean absolute error, with outliers clipped
+MISS_RATE: Final = 5  # the level that intervals are now cut at
+
+MEMORY: Final = 1000  # samples, for the running figures
+ERRORS: Final = 500
+MIN_ERRORS: Final = 20
+_LEVEL_STEP: Final = 0.01
+OUTLIER: Final = 10.0  # mean absolute errors
+
+
+class Rule(NamedTuple):
+    """How one target's answer is decided."""
+
+    target: int
+    is_class: bool
+    positive: int
+    """The class that `cutoff` applies to, or NONE."""
+    cutoff: float
+    balance: bool
+    miss_rate: float
+
+    @classmethod
+    def of(cls, position: int, target: Target, classes: dict[str, int] | None) -> "Rule":
+        cutoff = target.cutoff
+        positive = NONE if cutoff is None or not classes else classes.get(target.positive, NONE)
+        miss_rate = 1 - target.coverage
+        return cls(position, target.is_class, positive, cutoff or 0.0, target.balance, miss_rate)
+
+
+class Record(NamedTuple):
+    figures: Array
+    rates: Array
+    """[classes]: the running share of each class."""
+    errors: Array
+    """[2, ERRORS] for a number: recent errors as a ring, and the same in ascending order."""
+
+    @classmethod
+    def begin(cls, target: Target) -> "Record":
+        figures = np.zeros(6)
+        figures[MISS_RATE] = 1 - target.coverage
+        return cls(figures, np.zeros(0), np.zeros((2, 0 if target.is_class else ERRORS)))
+
+    @classmethod
+    def restore(cls, state: list[Any]) -> "Record":
+        return cls._make(map(np.array, state))
+
+
+@inner
+def decide(rule: Rule, rates: Array, shares: Array, labels: Array) -> int:
+    """The class to answer with. A tie goes to the class that comes first among `labels`."""
+    if rule.positive != NONE and shares[rule.positive] >= rule.cutoff:
+        return rule.positive
+    best, highest = max(rule.positive, 0), 0.0
+    for at in range(len(labels) + len(shares)):
+        label = labels[at] if at < len(labels) else at - len(labels)
+        if label == label and label != rule.positive:
+            candidate = int(label)
+            score = shares[candidate] / (rates[candidate] + 1 / MEMORY if rule.balance else 1)
+            if score > highest:
+                best, highest = candidate, score
+    return best
+
+
+@inner
+def write_shares(shares: Array, debuts: Array, tick: int, out: Array) -> None:
+    """Copy shares, with NaN for each class that had not been learned by `tick`."""
+    for label in range(len(shares)):
+        out[label] = shares[label] if debuts[label] <= tick else np.nan
+
+
+@inline
+def _count(figures: Array, loss: float, baseline_loss: float) -> float:
+    figures[SCORED] += 1
+    step: float = 1 / min(figures[SCORED], MEMORY)
+    figures[LOSS] += step * (loss - figures[LOSS])
+    figures[BASELINE_LOSS] += step * (baseline_loss - figures[BASELINE_LOSS])
+    return step
+
+
+@inline
+def brier(shares: Array, label: int) -> float:
+    """Halved, so that with two classes it is the usual (p - y)^2."""
+    total = 0.0
+    for each in range(len(shares)):
+        gap = shares[each] - (each == label)
+        total += gap * gap
+    return total / 2
+
+
+@inner
+def score_class(record: Record, shares: Array, label: int) -> None:
+    step = _count(record.figures, brier(shares, label), brier(record.rates, label))
+    for each in range(len(record.rates)):
+        record.rates[each] += step * ((each == label) - record.rates[each])
+
+
+@inline
+def unit_of(record: Record, center: float, deviation: float) -> float:
+    """The size of error to expect, given the neighbors' own mean absolute deviation."""
+    unit: float = max((deviation + record.figures[ERROR]) / 2, 1e-12 * abs(center), 1e-100)
+    return unit
+
+
+@inline
+def error_quantile(record: Record, share: float) -> float:
+    """A quantile of recent errors, rounded away from the middle."""
+    count = int(min(record.figures[SCORED], ERRORS))
+    rank = int(share * (count + 1)) - (share < 0.5)
+    error: float = record.errors[1, min(max(rank, 0), count - 1)]
+    return error
+
+
+@inner
+def write_interval(record: Record, center: float, unit: float, out: Array) -> None:
+    """The interval around `center`, stretched if need be to hold `out[VALUE]`."""
+    out[LOWER] = out[UPPER] = np.nan
+    if record.figures[SCORED] >= MIN_ERRORS:
+        tail = record.figures[MISS_RATE] / 2
+        out[LOWER] = min(center + unit * error_quantile(record, tail), out[VALUE])
+        out[UPPER] = max(center + unit * error_quantile(record, 1 - tail), out[VALUE])
+
+
+@inner
+def score_number(
+    rule: Rule, record: Record, center: float, unit: float, value: float, label: float
+) -> None:
+    figures, ring, ordered = record.figures, record.errors[0], record.errors[1]
+    scored, error = int(figures[SCORED]), (label - center) / unit
+    miss, surprise = abs(label - center), label - figures[MEAN]
+    step = _count(figures, abs(label - value), abs(surprise if scored else label - value))
+    if scored >= MIN_ERRORS:
+        tail = figures[MISS_RATE] / 2
+        hit = error_quantile(record, tail) <= error <= error_quantile(record, 1 - tail)
+        level = figures[MISS_RATE] + _LEVEL_STEP * (rule.miss_rate - (not hit))
+        figures[MISS_RATE] = min(max(level, 0.0), min(2 * rule.miss_rate, 0.99))
+        if figures[ERROR] > 0:
+            miss = min(miss, OUTLIER * figures[ERROR])
+    figures[MEAN] += step * surprise
+    figures[ERROR] += max(step, 0.01) * (miss - figures[ERROR])
+
+    place = last = min(scored, ERRORS - 1)
+    if scored >= ERRORS:
+        place = 0
+        for at in range(ERRORS):
+            place += ordered[at] < ring[scored % ERRORS]
+    ring[scored % ERRORS] = error
+    while place < last and ordered[place + 1] < error:
+        ordered[place] = ordered[place + 1]
+        place += 1
+    while place > 0 and ordered[place - 1] > error:
+        ordered[place] = ordered[place - 1]
+        place -= 1
+    ordered[place] = error

@@ -1,0 +1,55 @@
+"""Gets the kernels that a config needs ready, before the first event waits on them."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numba.core import event
+
+from stream_knn.batch import QUERY, SAMPLE, Batch
+from stream_knn.config import Config, load_config
+from stream_knn.engine.engine import Engine
+
+# Enough samples to seal a segment or to search a graph.
+_SAMPLES = 3000
+
+
+class _OnCompile(event.Listener):  # type: ignore[misc]
+    def __init__(self, notify: Callable[[], object]) -> None:
+        self._pending = [notify]
+
+    def on_start(self, _: object) -> None:
+        while self._pending:
+            self._pending.pop()()
+
+    def on_end(self, _: object) -> None:
+        """Only the start is news."""
+
+
+def warm_up(on_compile: Callable[[], object], config: Config | None = None) -> None:
+    """Load or compile the kernels for `config`, or all of them; call `on_compile` before compiling."""
+    variants = [(True, "hnsw", True, True), (False, "exact", False, False)]
+    if config is not None:
+        variants = [
+            (config.model.adaptive, config.model.index, config.joins, bool(config.fields.key))
+        ]
+    with event.install_listener("numba:compile", _OnCompile(on_compile)):
+        for variant in variants:
+            _rehearse(*variant)
+
+
+def _rehearse(adaptive: bool, index: str, joins: bool, keyed: bool) -> None:
+    config = load_config(
+        {
+            "features": {"x": "number"},
+            "targets": {"y": "deadline" if joins else "number"},
+            "fields": {"key": "key"} if keyed else {},
+            "model": {"adaptive": adaptive, "index": index},
+        }
+    )
+    batch = Batch.blank(config, _SAMPLES, SAMPLE)
+    batch.roles[-200:] = QUERY
+    batch.ids[:] = np.arange(_SAMPLES).astype(str).tolist()
+    batch.values[:, 0] = batch.labels[0][:] = batch.starts[:, 0] = np.arange(_SAMPLES)
+    if batch.keys is not None:
+        batch.keys[:] = ""
+    Engine(config).process(batch)

@@ -1,0 +1,1 @@
+"""The kinds of feature, their scales, and the distance that they define."""

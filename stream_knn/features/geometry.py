@@ -1,0 +1,189 @@
+"""The distance between two points: the one definition that every index is held to."""
+
+import math
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.features.layout import Layout
+from stream_knn.features.scales import Scales
+from stream_knn.kernel import inline, vectorized
+
+EARTH_RADIUS_KM = 6371.0088
+# Makes any difference at all reach a discrete column's cap.
+_ANY_DIFFERENCE = 1e250
+_FARTHEST: Final = 1e300
+
+# Rows of `Geometry.columns` and `Geometry.spans`.
+WEIGHT: Final = 0  # multiplies a difference
+TYPICAL: Final = 1  # stands in for the weighted difference where a value is missing
+OWNER: Final = 2  # the feature
+CAP: Final = 3  # columns: the weighted difference of a discrete column; otherwise infinite
+PERIOD: Final = 4  # columns: infinite unless cyclic
+START: Final = 3  # spans
+STOP: Final = 4  # spans
+
+
+class Geometry(NamedTuple):
+    columns: Array
+    """[5, scalars]. A location's three columns each carry the figures of the whole."""
+    spans: Array
+    """[5, long vectors]"""
+    projection: Array
+    """[directions, numbers]: differences along these directions add to the distance."""
+    flat: int
+    power: float
+
+
+def unit_weights(layout: Layout, scales: Scales) -> tuple[Array, Array, Array]:
+    """For each feature, before it is weighted: its multiplier, typical distance and discreteness.
+
+    A constant number has no unit to scale by. It becomes discrete: any other value lies as many
+    standard deviations away as it would once counted in, the root of the number of samples.
+    """
+    cyclic = layout.periods < np.inf
+    # Values spread evenly round a cycle differ by period / sqrt(12), as they would at this spread.
+    spread = np.where(cyclic, layout.periods / math.sqrt(24), scales.spread)
+    radius = np.where(layout.is_location, EARTH_RADIUS_KM, 1.0)
+    varies = spread > 0
+    discrete = layout.is_category
+    if layout.scaled:
+        multiplier = np.where(varies, 1 / np.where(varies, spread, 1), radius)
+        constant = ~(varies | discrete | layout.is_location | layout.is_long)
+        multiplier[constant] = np.sqrt(np.maximum(scales.present[constant], 1))
+        discrete = discrete | constant
+    else:
+        multiplier = radius
+    multiplier[layout.is_category] = 1.0
+    typical = np.where(varies & ~discrete, math.sqrt(2) * spread * multiplier, 1.0)
+    return multiplier, typical, discrete
+
+
+def build_geometry(
+    layout: Layout, units: tuple[Array, Array, Array], gains: Array, directions: Array
+) -> Geometry:
+    """Combine `unit_weights` with what was learned: `gains` for features, and `directions`."""
+    multiplier, typical, discrete = units
+    gains = gains if layout.cosine else gains * layout.weights
+    weight = multiplier * gains
+    whole = layout.is_location | layout.is_long
+    share = np.where(whole, 1.0, layout.widths ** (-1 / layout.power))
+    table = np.array(
+        [
+            np.where(discrete, _ANY_DIFFERENCE, weight),
+            typical * gains * share,
+            np.arange(len(weight)),
+            np.where(discrete, weight, np.inf),
+            layout.periods,
+        ]
+    )
+    spans = np.ascontiguousarray(table[:, layout.is_long])
+    spans[START] = layout.starts[layout.is_long]
+    spans[STOP] = spans[START] + layout.widths[layout.is_long]
+    scale = np.where(discrete, 0.0, multiplier * layout.weights)[layout.owners[: layout.numbers]]
+    columns = table.take(layout.owners, axis=1)
+    return Geometry(columns, spans, directions * scale, layout.flat, layout.power)
+
+
+@inline
+def flat_difference(columns: Array, column: int, first: float, second: float) -> float:
+    gap = abs(first - second)
+    weighted = min(gap, columns[PERIOD, column] - gap) * columns[WEIGHT, column]
+    capped: float = min(weighted, columns[CAP, column])
+    typical: float = columns[TYPICAL, column]
+    return capped if gap == gap else typical
+
+
+@inline
+def arc_difference(columns: Array, column: int, first: Array, second: Array) -> float:
+    """The weighted great-circle distance between the locations that start at `column`."""
+    chord = 0.0
+    for axis in range(column, column + 3):
+        chord += (first[axis] - second[axis]) * (first[axis] - second[axis])
+    typical: float = columns[TYPICAL, column]
+    if chord != chord:
+        return typical
+    arc: float = 2 * math.asin(min(1.0, math.sqrt(chord) / 2)) * columns[WEIGHT, column]
+    return arc
+
+
+@vectorized
+def _squares(first: Array, second: Array) -> float:
+    total = np.float32(0)
+    for at in range(len(first)):
+        total += (first[at] - second[at]) * (first[at] - second[at])
+    return float(total)
+
+
+@inline
+def vector_difference(spans: Array, span: int, power: float, first: Array, second: Array) -> float:
+    start, stop = int(spans[START, span]), int(spans[STOP, span])
+    typical: float = spans[TYPICAL, span]
+    weight: float = spans[WEIGHT, span]
+    if math.isnan(first[start] + second[start]):
+        return typical
+    if power == 2:
+        return weight * math.sqrt(np.float64(_squares(first[start:stop], second[start:stop])))
+    total = 0.0
+    for at in range(start, stop):
+        total = _add(total, np.float64(abs(first[at] - second[at])), power)
+    return weight * _root(total, power)
+
+
+@inline
+def _add(total: float, difference: float | np.float64, power: float) -> float:
+    if power == 2:
+        return total + difference * difference
+    if power == 1:
+        return total + difference
+    return max(total, difference) if power == np.inf else total + math.pow(difference, power)
+
+
+@inline
+def _root(total: float, power: float) -> float:
+    if power == 2:
+        return math.sqrt(total)
+    return total if power == 1 or power == np.inf else math.pow(total, 1 / power)
+
+
+@inline
+def projected_difference(direction: Array, first: Array, second: Array) -> float:
+    along = 0.0
+    for column in range(len(direction)):
+        gap = first[column] - second[column]
+        along += direction[column] * gap if gap == gap else 0.0
+    return along
+
+
+@vectorized
+def _flat_squares(columns: Array, flat: int, first: Array, second: Array) -> float:
+    total = 0.0
+    for column in range(flat):
+        difference = flat_difference(columns, column, first[column], second[column])
+        total += difference * difference
+    return total
+
+
+@inline
+def distance(
+    geometry: Geometry, scalars: Array, vector: Array, other_scalars: Array, other_vector: Array
+) -> float:
+    """The distance between two points, always finite. Under cosine it is the chord's length."""
+    columns, power = geometry.columns, geometry.power
+    total = 0.0
+    if power == 2:
+        total = _flat_squares(columns, geometry.flat, scalars, other_scalars)
+    else:
+        for column in range(geometry.flat):
+            difference = flat_difference(columns, column, scalars[column], other_scalars[column])
+            total = _add(total, difference, power)
+    for column in range(geometry.flat, len(scalars), 3):
+        total = _add(total, arc_difference(columns, column, scalars, other_scalars), power)
+    for span in range(geometry.spans.shape[1]):
+        difference = vector_difference(geometry.spans, span, power, vector, other_vector)
+        total = _add(total, difference, power)
+    for row in range(len(geometry.projection)):
+        along = projected_difference(geometry.projection[row], scalars, other_scalars)
+        total += along * along
+    return min(_root(total, power), _FARTHEST)

@@ -1,0 +1,189 @@
+"""The HNSW index: the window as generations of graphs.
+
+The newest samples are scanned exactly, the open graph takes inserts at fixed counts, the oldest
+has its expired samples masked, and a graph that has wholly expired is dropped. Whatever a graph
+cannot answer well is scanned exactly instead.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.features.geometry import Geometry
+from stream_knn.features.scales import Scales
+from stream_knn.index.embedding import Embedding
+from stream_knn.index.exact import ExactIndex
+from stream_knn.index.generation import Generation
+from stream_knn.index.probes import FROM, UNTIL, Probes
+from stream_knn.index.rerank import rerank
+from stream_knn.index.window import Window
+
+# More generations make inserts cheaper and searches dearer. The cap bounds the time to rebuild one.
+GENERATIONS = 3
+MAX_GENERATION = 131_072
+INSERT_BLOCK = 256
+# Scanning this many samples is faster than searching a graph.
+SMALL = 512
+# With nested horizons, the short ones are exact.
+EXACT_HORIZON = 2048
+# A graph is rebuilt once the geometry has moved this far from the one that it was built in.
+MAX_DISTORTION = 0.25
+
+# The candidates asked of each graph, beyond k. Audits move it between these bounds.
+MIN_BREADTH = 32
+MAX_BREADTH = 1024
+# Misses beyond half the allowance add up; this many widen the search.
+WIDEN_AFTER = 2.5
+# This many audited neighbors in a row without a miss narrow it again.
+NARROW_AFTER = 4000
+_RECALL_MEMORY = 0.99
+
+
+class HnswIndex:
+    name = "hnsw"
+
+    def __init__(self, window: Window, size: int, recall: float) -> None:
+        self._window = window
+        self._exact = ExactIndex(window, sealing=False)
+        blocks = math.ceil(min(max(size / GENERATIONS, 2 * SMALL), MAX_GENERATION) / INSERT_BLOCK)
+        self._capacity = blocks * INSERT_BLOCK
+        self._target = recall
+        self._generations: list[Generation] = []
+        self._breadth = MIN_BREADTH
+        self._excess = self._streak = self._hits = self._audited = 0.0
+
+    @property
+    def recall(self) -> float | None:
+        """The share of the true neighbors that recent audits found."""
+        return self._hits / self._audited if self._audited else None
+
+    def measure_by(self, geometry: Geometry, scales: Scales) -> None:
+        self._embedding = Embedding(geometry, scales.center)
+        self._exact.measure_by(geometry, scales)
+        self._tightness: dict[int, float] = {}
+
+    def settle(self) -> None:
+        window = self._window
+        lo, hi = window.lo, window.hi
+        self._generations = generations = [each for each in self._generations if each.stop > lo]
+        if generations and generations[0].start < lo:
+            generations[0].close()
+            generations[0].mask(lo)
+        self._rebuild_one()
+        while window.live > SMALL and hi - (start := self._graphed_to()) >= INSERT_BLOCK:
+            if not generations or not generations[-1].is_open:
+                generations.append(self._begin(start))
+            newest = generations[-1]
+            newest.insert(window.rows, min(hi, newest.start + self._capacity))
+            if newest.stop == newest.start + self._capacity:
+                newest.close()
+        self._tightness.clear()
+
+    def _graphed_to(self) -> int:
+        return self._generations[-1].stop if self._generations else self._window.lo
+
+    def _begin(self, start: int) -> Generation:
+        generation = Generation(start, self._capacity, self._embedding)
+        generation.open()
+        return generation
+
+    def _rebuild_one(self) -> None:
+        for at, old in reversed(list(enumerate(self._generations))):
+            if old.embedding.distortion(self._embedding.geometry) > MAX_DISTORTION:
+                self._generations[at] = new = self._begin(max(old.start, self._window.lo))
+                new.insert(self._window.rows, old.stop)
+                if not old.is_open:
+                    new.close()
+                return
+
+    def search(self, probes: Probes, count: int) -> None:
+        self._exact.catch_up(probes, count)
+        plan = probes.plan[:count]
+        graphed = self._generations[-1].stop if self._generations else 0
+        edge = np.minimum(plan[:, UNTIL] - EXACT_HORIZON * (len(probes.horizons) > 1), graphed)
+        ranges = plan[:, : UNTIL + 1].copy()
+        ranges[:, FROM] = np.maximum(plan[:, FROM], edge)
+        self._exact.scan(probes, ranges, 0, count, afresh=True)
+        for generation in reversed(self._generations):
+            ranges[:, FROM] = np.maximum(plan[:, FROM], generation.start)
+            ranges[:, UNTIL] = np.minimum(edge, generation.stop)
+            self._search_graph(generation, probes, ranges)
+            if (ranges[:, UNTIL] > ranges[:, FROM]).any():
+                self._exact.scan(probes, ranges, 0, count, afresh=False)
+
+    def _search_graph(self, generation: Generation, probes: Probes, ranges: Array) -> None:
+        """Serve the probes that this graph can, emptying their ranges."""
+        share = generation.unmasked_share
+        # A mostly masked graph is slow: a search walks the masked nodes too.
+        chosen = np.flatnonzero(
+            ranges[:, UNTIL] - ranges[:, FROM] > SMALL * (1 + 2 * (share < 0.1))
+        )
+        if not len(chosen) or not generation.unmasked:
+            return
+        points = generation.embed(probes.scalars, probes.vectors, chosen)
+        complete = points[:, -1] == 0
+        if not complete.all():  # no point of the graph's space stands for a missing value
+            chosen, points = chosen[complete], points[complete]
+        wanted = min(generation.unmasked, probes.seqs.shape[2] + math.ceil(self._breadth * share))
+        nodes, squares = generation.nearest(points, wanted)
+        geometry = self._embedding.geometry
+        if generation.start not in self._tightness:
+            tightness = 0.0 if generation.has_gaps else generation.embedding.tightness(geometry)
+            self._tightness[generation.start] = tightness
+        rerank(
+            self._window.rows,
+            geometry,
+            probes,
+            ranges,
+            chosen,
+            nodes,
+            squares,
+            generation.start,
+            generation.newest,
+            generation.older,
+            self._tightness[generation.start],
+            wanted == generation.unmasked,
+        )
+
+    def audit(self, probes: Probes, probe: int) -> None:
+        """Check one searched probe against exact search, and widen or narrow later searches."""
+        mine = slice(probe, probe + 1)
+        ranges = probes.plan[mine, : UNTIL + 1].copy()
+        check = Probes(
+            probes.plan[mine],
+            probes.scalars[mine],
+            probes.vectors[mine],
+            probes.horizons[-1:],
+            probes.seqs[mine, -1:].copy(),
+            probes.distances[mine, -1:].copy(),
+        )
+        self._exact.scan(check, ranges, 0, 1, afresh=True)
+        true = check.distances[check.distances < np.inf]
+        if not len(true):
+            return
+        hits = int(np.count_nonzero(probes.distances[probe, -1] <= true[-1] * (1 + 1e-6)))
+        self._hits = self._hits * _RECALL_MEMORY + hits
+        self._audited = self._audited * _RECALL_MEMORY + len(true)
+        self._excess = max(0.0, self._excess + len(true) * (1 + self._target) / 2 - hits)
+        self._streak = self._streak + hits if hits == len(true) else 0
+        if self._excess >= WIDEN_AFTER:
+            self._breadth, self._excess = min(MAX_BREADTH, self._breadth * 3 // 2), 0.0
+        elif self._streak >= NARROW_AFTER:
+            self._breadth, self._streak = max(MIN_BREADTH, self._breadth * 4 // 5), 0.0
+
+    def note_forgotten(self, keys: Array) -> None:
+        for generation in self._generations:
+            generation.note_forgotten(keys)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "generations": [each.state(self._window.lo) for each in self._generations],
+            "audits": [self._breadth, self._excess, self._streak, self._hits, self._audited],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        rows, lo = self._window.rows, self._window.lo
+        self._generations = [Generation.restore(each, rows, lo) for each in state["generations"]]
+        self._breadth, self._excess, self._streak, self._hits, self._audited = state["audits"]

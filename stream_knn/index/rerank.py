@@ -1,0 +1,82 @@
+"""Measures a graph's candidates by the true distance, and adds them to the probes' lists."""
+
+import math
+
+from stream_knn.batch import Array
+from stream_knn.features.geometry import Geometry
+from stream_knn.index.probes import (
+    FROM,
+    NONE,
+    UNTIL,
+    Probes,
+    distance_to,
+    insert,
+    is_nearer,
+    is_visible,
+)
+from stream_knn.index.window import Rows
+from stream_knn.kernel import inline, kernel
+
+
+@inline
+def _sees_enough(
+    rows: Rows, plan: Array, nodes: Array, start: int, newest: Array, older: Array, needed: int
+) -> bool:
+    for node in nodes:
+        copy = newest[node]
+        while copy != NONE and start + copy >= plan[FROM]:
+            needed -= start + copy < plan[UNTIL] and is_visible(rows, plan, start + copy)
+            if needed == 0:
+                return True
+            copy = older[copy]
+    return False
+
+
+@kernel
+def rerank(
+    rows: Rows,
+    geometry: Geometry,
+    probes: Probes,
+    ranges: Array,
+    chosen: Array,
+    nodes: Array,
+    squares: Array,
+    start: int,
+    newest: Array,
+    older: Array,
+    tightness: float,
+    is_every_node: bool,
+) -> None:
+    """Add the samples of `nodes[i]` within `ranges[chosen[i]]`, and empty that range.
+
+    Where too few of them are visible to the probe, nothing is added and the range is left to be
+    scanned. `squares`, ascending, times `tightness` squared bound the true distances from below.
+    """
+    k = probes.seqs.shape[2]
+    for at in range(len(chosen)):
+        probe = chosen[at]
+        plan, seqs, distances = probes.plan[probe], probes.seqs[probe], probes.distances[probe]
+        if nodes[at, 0] == NONE:
+            continue
+        if not (is_every_node or _sees_enough(rows, plan, nodes[at], start, newest, older, k)):
+            continue
+        shortest = 0  # the shortest horizon that reaches the range has the loosest list
+        while plan[UNTIL] - probes.horizons[shortest] >= ranges[probe, UNTIL]:
+            shortest += 1
+        for rank in range(nodes.shape[1]):
+            if math.sqrt(squares[at, rank]) * tightness > 1.001 * distances[shortest, k - 1]:
+                break
+            copy, length, taken = newest[nodes[at, rank]], -1.0, 0
+            while copy != NONE and start + copy >= ranges[probe, FROM] and taken < k:
+                seq, copy = start + copy, older[copy]
+                if seq >= ranges[probe, UNTIL] or not is_visible(rows, plan, seq):
+                    continue
+                if length < 0:
+                    length = distance_to(rows, geometry, probes, probe, seq)
+                taken += 1
+                for horizon in range(shortest, len(seqs)):
+                    if seq >= plan[UNTIL] - probes.horizons[horizon] and is_nearer(
+                        length, seq, distances[horizon, k - 1], seqs[horizon, k - 1]
+                    ):
+                        insert(seqs[horizon], distances[horizon], seq, length)
+        ranges[probe, UNTIL] = ranges[probe, FROM]
