@@ -14,16 +14,16 @@ MAX_MESSAGE_BYTES: Final = 1 << 20
 UNDECODABLE: Final = (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError)
 
 
-class RegistryUnavailable(Exception):
+class RegistryUnavailable(ConnectionError):
     """The schema registry gave no answer. The messages are not at fault: try the same call again."""
 
 
-def encoder(config: Config) -> Callable[[object], bytes]:
-    """Encodes a prediction, an error reply or a record."""
+def encoder(config: Config, topic: str = "predictions") -> Callable[[object], bytes]:
+    """Encodes a prediction, an error reply or a record, for one of `[kafka.topics]`."""
     if config.kafka.format == "avro":
-        from stream_knn.records.avro import AvroCodec
+        from stream_knn.records.avro import AvroEncoder
 
-        return AvroCodec(config).encode
+        return AvroEncoder(config, topic).encode
     module = msgspec.json if config.kafka.format == "json" else msgspec.msgpack
     encode: Callable[[object], bytes] = module.Encoder().encode
     return encode
@@ -32,9 +32,9 @@ def encoder(config: Config) -> Callable[[object], bytes]:
 def decoder(config: Config) -> Callable[[bytes], Any]:
     """Decodes a whole message to plain data. Raises one of `UNDECODABLE` for a bad one."""
     if config.kafka.format == "avro":
-        from stream_knn.records.avro import AvroCodec
+        from stream_knn.records.avro import AvroDecoder
 
-        return AvroCodec(config).decode
+        return AvroDecoder(config).decode
     return decode_json if config.kafka.format == "json" else msgspec.msgpack.decode
 
 

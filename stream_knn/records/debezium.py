@@ -63,6 +63,12 @@ def unwrap(event: dict[str, Any]) -> dict[str, Any]:
     return {"op": operation, **row, OPERATION: operation}
 
 
+def wrap(row: dict[str, Any]) -> dict[str, Any]:
+    """The change event that `unwrap` takes back to this row."""
+    operation = row.get(OPERATION) or (_DELETE if row.get("op") == _DELETE else _CREATE)
+    return {"op": operation, "before" if operation == _DELETE else "after": row}
+
+
 def key_id(key: Any, field: str) -> Any:
     """The id in a decoded key, which is a struct of the primary key's columns."""
     body = _payload(key) if isinstance(key, dict) else key

@@ -12,8 +12,8 @@ import numpy as np
 from stream_knn.batch import ASK, FORGET, OUTCOME, QUERY, SAMPLE, Array, Batch
 from stream_knn.config import Config, Feature, Target
 from stream_knn.config.base import SECONDS
-from stream_knn.records.filters import ITEM
-from stream_knn.records.paths import lookup
+from stream_knn.records.filters import ITEM, SKIP
+from stream_knn.records.paths import fold, lookup
 from stream_knn.records.times import DAY, Calendar, Time
 from stream_knn.records.values import Category, Column, Faults, Id, Number, Rule, Text, Vector, show
 
@@ -73,9 +73,19 @@ class Layout:
         for feature in config.features.values():
             self._add_feature(feature, column)
             column += feature.width
-        self.feature_fields = [reading.field for reading in self.readings[first:]]
         self._targets = [self._add_target(target) for target in config.targets.values()]
+        told = {each.field for each in self.readings if OUTCOME in each.used}
+        self.describing_fields = [
+            each.field for each in self.readings[first:] if each.field not in told
+        ]
+        """The fields of features that an outcome has no other reason to hold."""
         self.fields = list(dict.fromkeys(reading.field for reading in self.readings))
+        self.label_fields = list(
+            dict.fromkeys(self.readings[at].field for at, _, _ in self._targets)
+        )
+        self.no_label = (
+            f"{' or '.join(self.label_fields)}: is missing, so there is nothing to learn"
+        )
         self._singles = {role: self._plan_single(role) for role in EVERY}
 
     def _add(self, field: str | None, *args: Any, **options: Any) -> int:
@@ -89,7 +99,17 @@ class Layout:
         """Add one of `[fields]`, which records need only if the config names it."""
         named = getattr(self.config.fields, name)
         needed = needed if named else always
+        if not named and isinstance(rule, Time) and self._is_plain_column(name):
+            name = f"(no {name})"
         return self._add(named or name, rule, used, needed, optional=not named, **rest)
+
+    def _is_plain_column(self, name: str) -> bool:
+        """Whether the config reads this field as no time: `time` may well be "lunch" or "dinner"."""
+        columns: list[Feature | Target] = [*self.config.features.values()]
+        return any(
+            each.field and fold(each.field) == name and each.kind not in ("hour", "weekday")
+            for each in (*columns, *self.config.targets.values())
+        )
 
     def _add_feature(self, feature: Feature, column: int) -> None:
         def add(field: str | None, rule: Rule) -> int:
@@ -108,7 +128,11 @@ class Layout:
             rule = Calendar(self.time, feature.kind, feature.zone)
             self._direct.append((column, add(feature.field, rule)))
         else:
-            plain = Category() if feature.kind == "category" else self._number
+            plain = (
+                Category(feature.invalid == "missing")
+                if feature.kind == "category"
+                else self._number
+            )
             self._direct.append((column, add(feature.field, plain)))
 
     def _add_target(self, target: Target) -> tuple[int, int | None, float]:
@@ -124,7 +148,7 @@ class Layout:
         if target.kind == "duration":
             end = self._add(target.end, self.time, LABELED, lenient=lenient, past=True)
             return end, self._add(target.start, self.time, both, lenient=lenient), 0.0
-        rule = Text() if target.kind == "class" else self._number
+        rule = Text(lenient) if target.kind == "class" else self._number
         return self._add(target.field, rule, LABELED, lenient=lenient), None, 0.0
 
     def fields_read_by(self, *rules: type[Rule]) -> set[str]:
@@ -149,21 +173,26 @@ class Layout:
             else reading.rule.blank
             for reading in self.readings
         ]
-        if stamps is not None:
+        learns = (roles == SAMPLE) | (roles == OUTCOME)
+        if stamps is not None:  # Not for forgets: today's tombstone must not age a backlog.
             asks = roles <= ASK
             timeless = np.isnan(read[TIME]) & (asks | np.isnan(read[LABEL_TIME]))
             read[TIME] = np.where(timeless & asks, stamps, read[TIME])
-            read[LABEL_TIME] = np.where(timeless & ~asks, stamps, read[LABEL_TIME])
+            read[LABEL_TIME] = np.where(timeless & learns, stamps, read[LABEL_TIME])
         batch = Batch.blank(self.config, len(roles), QUERY)
         batch.roles[:] = roles
         self._fill(batch, slice(None), read)
         if present & {SAMPLE, OUTCOME}:
-            learns = (roles == SAMPLE) | (roles == OUTCOME)
-            fields = (self.readings[label].field for label, _, _ in self._targets)
-            cause = f"{' or '.join(fields)}: is missing, so there is nothing to learn"
             for row in np.flatnonzero(learns & ~has_label(batch)).tolist():
-                faults.setdefault(row, cause)
+                faults.setdefault(row, self.no_label)
         return batch, faults
+
+    def skip_unlabeled(self, batch: Batch, faults: Faults) -> None:
+        """In a table of items, one that has no outcome yet is no fault: give it the role SKIP."""
+        waiting = (self.no_label, f"{self.readings[LABEL_TIME].field}: is missing")
+        for row in [row for row, cause in faults.items() if cause in waiting]:
+            del faults[row]
+            batch.roles[row] = SKIP
 
     def _fill(self, batch: Batch, at: int | slice, read: Sequence[Any]) -> None:
         """Put what was read in its place. The same arithmetic serves one row and whole columns."""

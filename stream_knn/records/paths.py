@@ -1,7 +1,14 @@
 """Finds a field, which may be a dotted path, in a record or among a table's columns."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Final
+
+from stream_knn.errors import UserError
+
+# How far into a record `leaves` looks for fields to propose.
+MAX_DEPTH: Final = 8
+_NAMES_SHOWN: Final = 12
 
 
 def lookup(record: Any, path: str, default: Any = None) -> Any:
@@ -16,14 +23,40 @@ def lookup(record: Any, path: str, default: Any = None) -> Any:
     return default
 
 
-def match_column(field: str, names: Iterable[str]) -> str | None:
-    """The column that a field names. Case and stray spaces count only to tell two apart."""
-    names = list(names)
-    if field in names:
-        return field
-    alike = [name for name in names if _fold(name) == _fold(field)]
-    return alike[0] if len(alike) == 1 else None
+def locate(field: str, names: Sequence[str]) -> tuple[int, str] | None:
+    """The position of the column that holds a field, and the path to follow within its cells.
+
+    Case and stray spaces count only to tell two columns apart.
+    """
+    head, _, rest = field.partition(".")
+    for name, path in ((field, ""), (head, rest)):
+        found = [at for at, each in enumerate(names) if each == name]
+        found = found or [at for at, each in enumerate(names) if fold(each) == fold(name)]
+        if len(found) > 1:
+            raise UserError(f"{len(found)} columns are named {name!r}; rename all but one")
+        if found:
+            return found[0], path
+    return None
 
 
-def _fold(name: str) -> str:
+def leaves(record: Mapping[str, Any], prefix: str = "", depth: int = MAX_DEPTH) -> Iterator[str]:
+    """The dotted path of each field in a record."""
+    for key, value in record.items():
+        if isinstance(value, dict) and depth:
+            yield from leaves(value, f"{prefix}{key}.", depth - 1)
+        else:
+            yield f"{prefix}{key}"
+
+
+def fold(name: str) -> str:
     return " ".join(name.casefold().split())
+
+
+def no_column(fields: list[str], names: list[str]) -> str:
+    asked = []
+    for field in fields[:_NAMES_SHOWN]:
+        nearest = difflib.get_close_matches(field, names, n=1, cutoff=0.7)
+        asked.append(f"{field!r} (did you mean {nearest[0]!r}?)" if nearest else repr(field))
+    shown = ", ".join(repr(name[:40]) for name in names[:_NAMES_SHOWN])
+    more = ", ..." if len(names) > _NAMES_SHOWN else ""
+    return f"no column for {', '.join(asked)}; the columns are {shown}{more}"

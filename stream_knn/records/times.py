@@ -1,9 +1,10 @@
 """The rule that turns a time, however it is spelled, into seconds since the epoch."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime
+from itertools import chain
 from math import nan
 from typing import Any, Final
 from zoneinfo import ZoneInfo
@@ -11,7 +12,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from stream_knn.batch import Array
-from stream_knn.errors import ConfigError
+from stream_knn.errors import ConfigError, UserError
 from stream_knn.records.values import UNREADABLE, Column, Rule, as_list, show
 
 DAY: Final = 86400.0
@@ -196,28 +197,35 @@ class Calendar(Rule):
         return float(local.weekday())
 
 
-def find_day_order(columns: Iterable[tuple[str, Column]]) -> bool | None:
+def find_day_order(parts: Iterable[Mapping[str, Column]], fields: Collection[str]) -> bool | None:
     """Whether dates such as 03/04/2024 have the day first, as shown by any that reads one way.
 
-    Takes parts of named columns. Raises ValueError if such dates occur and none shows the order.
+    Reads on through the parts of a table only while it is in doubt, and raises if it stays so.
     """
-    doubtful = None
-    for name, column in columns:
-        for value in as_list(column):
-            if isinstance(value, str) and (match := _EITHER_ORDER.match(value)):
-                first, second = int(match[1]), int(match[2])
-                if (first > 12) != (second > 12):
-                    return first > 12
-                if first != second and first <= 12:
-                    doubtful = doubtful or f"{name}: {_ambiguous(value)}"
-    if doubtful:
-        raise ValueError(doubtful)
+    doubt = None
+    for columns in parts:
+        for field in sorted(columns.keys() & fields):
+            for value in _numeric_dates(columns[field]):
+                if match := _EITHER_ORDER.match(value):
+                    first, second = int(match[1]), int(match[2])
+                    if (first > 12) != (second > 12):
+                        return first > 12
+                    if first != second and first <= 12:
+                        doubt = doubt or f"{field}: {_ambiguous(value)}"
+        if doubt is None:
+            return None
+    if doubt:
+        raise UserError(doubt)
     return None
 
 
-def may_need_day_order(column: Column) -> bool:
-    first = next((value for value in column if isinstance(value, str) and value[:1].isdigit()), "")
-    return bool(_EITHER_ORDER.match(first))
+def _numeric_dates(column: Column) -> Iterable[str]:
+    """A column's text, unless its first date shows that it is spelled some other way."""
+    if isinstance(column, np.ndarray) and column.dtype.kind not in "OUT":
+        return ()
+    dates = (value for value in column if isinstance(value, str) and value.lstrip()[:1].isdigit())
+    first = next(dates, "")
+    return chain([first], dates) if _EITHER_ORDER.match(first) else ()
 
 
 def _ambiguous(text: str) -> str:

@@ -28,6 +28,7 @@ MAX_TEXT: Final = 256
 MAX_CATEGORY: Final = 4096
 
 UNREADABLE: Final = (ValueError, TypeError, OverflowError)
+PLACEHOLDERS: Final = frozenset({"na", "n/a", "#n/a", "null", "\\n", "?", "-"})
 _TRUTH: Final = {"true": 1.0, "false": 0.0}
 _WHOLE: Final = re.compile(r"(-?\d+)\.0+")
 
@@ -98,7 +99,10 @@ class Number(Rule):
             if not word or word in _TRUTH:
                 return _TRUTH.get(word, nan)
             if re.fullmatch(r"[+-]?\d{1,3},\d{3}", word):
-                raise ValueError(f"the comma in {show(value)} could mark decimals or thousands")
+                raise ValueError(
+                    f"{show(value)} is ambiguous, as its comma could mark decimals or thousands; "
+                    "write numbers with a decimal point and no grouping"
+                )
         raise ValueError(f"{show(value)} is not a number{self._advice}")
 
     def _quick(self, column: Column) -> Array:
@@ -150,6 +154,10 @@ class Text(Rule):
     blank: Any = None
     longest = MAX_TEXT
 
+    def __init__(self, lenient: bool = False) -> None:
+        self.lenient = lenient
+        """Whether the usual placeholders stand for a missing value."""
+
     def one(self, value: Any) -> Any:
         text = self._tidy(value) if isinstance(value, str) else _spell(value)
         if len(text) > self.longest:
@@ -164,7 +172,8 @@ class Text(Rule):
             return text.lower()
         if "." in text and (whole := _WHOLE.fullmatch(text)):
             return whole[1]
-        return "" if text in ("NaN", "nan") else text
+        absent = text in ("NaN", "nan") or (self.lenient and text.lower() in PLACEHOLDERS)
+        return "" if absent else text
 
     def _quick(self, column: Column) -> Array:
         column = as_list(column)
@@ -177,9 +186,16 @@ class Text(Rule):
         return self._array(list(map(read.__getitem__, column)))
 
 
-class Category(Text):
-    blank = nan
+class Words(Text):
+    """A category as text."""
+
     longest = MAX_CATEGORY
+
+
+class Category(Words):
+    """A category as its code."""
+
+    blank = nan
 
     def one(self, value: Any) -> float:
         text = Text.one(self, value)

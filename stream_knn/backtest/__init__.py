@@ -1,0 +1,1 @@
+"""Backtests: a file replayed through the engine, scored beside baselines."""

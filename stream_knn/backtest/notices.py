@@ -1,0 +1,74 @@
+"""Says in plain words what a backtest's figures do and do not show."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from stream_knn.backtest.summary import Scores, TargetSummary
+from stream_knn.backtest.timeline import Timeline
+from stream_knn.records.layout import LABEL_TIME, TIME
+
+# With fewer scored predictions, an accuracy is uncertain by several points.
+_FEW: Final = 200
+# A smaller gain over a baseline is not worth running a service for.
+_SLIGHT: Final = 0.02
+
+
+def notices(timeline: Timeline, targets: dict[str, TargetSummary], overdue: int) -> list[str]:
+    return [*_on_timing(timeline), *_on_scores(timeline, targets, overdue)]
+
+
+def _on_timing(timeline: Timeline) -> Iterator[str]:
+    reader = timeline.reader
+    time, label_time = (reader.layout.readings[each].field for each in (TIME, LABEL_TIME))
+    if not reader.timed:
+        yield f"The file has no {time!r} column, so rows were taken in file order."
+    if reader.itemized and not (reader.timed and reader.label_timed):
+        yield (
+            "Labels were taken as instant: each was learned straight after its own query. If "
+            "yours arrive later, this flatters the result; give the time of each row and of its "
+            f"label as fields.time and fields.label_time (now {time!r} and {label_time!r})."
+        )
+    elif timeline.early_labels:
+        yield (
+            f"{timeline.early_labels:,} of {timeline.labels:,} labels were known no later than "
+            f"their own query, which flatters the result. Check that {label_time!r} is when the "
+            "outcome became known."
+        )
+
+
+def _on_scores(
+    timeline: Timeline, targets: dict[str, TargetSummary], overdue: int
+) -> Iterator[str]:
+    for name, target in targets.items():
+        if not target.scored:
+            yield f"{name}: nothing was scored, because no query after the warm-up has an outcome."
+        elif target.scored < _FEW:
+            yield f"{name}: only {target.scored:,} predictions were scored, so the figures are rough."
+        if target.kind == "deadline" and overdue and timeline.labels < timeline.queries:
+            yield (
+                f"{name}: items that never got an outcome are learned as late once overdue, but "
+                "are not scored, so the predicted risk may exceed the observed rate."
+            )
+
+
+def loss(scores: Scores) -> float | None:
+    """The score that a verdict rests on; lower is better."""
+    return scores.mae if scores.brier is None else scores.brier
+
+
+def verdict(target: TargetSummary) -> str:
+    """Whether the model beats the better baseline, in a sentence."""
+    losses = {
+        name: value for name, each in target.baselines.items() if (value := loss(each)) is not None
+    }
+    if (own := loss(target.model)) is None or not losses:
+        return "Nothing was scored."
+    best = min(losses, key=losses.__getitem__)
+    measure, peer = "MAE" if target.model.brier is None else "Brier score", best.replace("_", " ")
+    if own >= losses[best]:
+        return f"The model does not beat the {peer} on {measure}."
+    gain = 1 - own / losses[best]
+    hedge = "only " if gain < _SLIGHT else ""
+    return (
+        f"The model's {measure} is {hedge}{gain:.1%} below that of the better baseline, the {peer}."
+    )

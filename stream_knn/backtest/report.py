@@ -1,0 +1,205 @@
+"""A backtest as one self-contained page. Every piece of text is escaped as it is put in."""
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from html import escape
+from importlib.resources import files
+from typing import Final
+
+import numpy as np
+
+from stream_knn.backtest import wording
+from stream_knn.backtest.charts import Axis, Line, chart
+from stream_knn.backtest.notices import verdict
+from stream_knn.backtest.replay import Backtest
+from stream_knn.backtest.risks import Risks
+from stream_knn.backtest.scoreboard import FLAGGED, QUERIES
+from stream_knn.backtest.scorers import ERROR, SCORED, SQUARE, ClassScorer
+from stream_knn.backtest.wording import Table, figure
+from stream_knn.config import Target
+from stream_knn.prediction import Estimate, Prediction
+
+_FULL_WIDTH: Final = 1000
+_VALUES_SHOWN: Final = 15
+_WEIGHTS_SHOWN: Final = 40
+_NEIGHBORS_SHOWN: Final = 5
+_THRESHOLDS: Final = np.linspace(0, 1, 101)
+_SHARE: Final = Axis("", "{:.0%}".format, 1.0)
+_POLICY: Final = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+def render(backtest: Backtest) -> str:
+    summary = backtest.summary
+    title = f"Backtest of {summary.name}"
+    body = [_tag("h1", title)]
+    body += [_tag("p", f"{name}: {verdict(t)}", "verdict") for name, t in summary.targets.items()]
+    body += [_tag("p", line) for line in wording.overview(summary)]
+    body += [_tag("p", line, "notice") for line in (*summary.notices, *map(str, summary.problems))]
+    for position, name in enumerate(summary.targets):
+        body += _target(backtest, position, name)
+    body += [*_support(backtest), *_weights(summary.feature_weights), *_examples(backtest)]
+    style = files(__package__).joinpath("report.css").read_text("utf-8")
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"{_tag('title', title)}<style>{style}</style></head><body>\n"
+        + "\n".join(body)
+        + "\n</body></html>\n"
+    )
+
+
+def _tag(name: str, text: str, style: str = "") -> str:
+    attribute = f' class="{style}"' if style else ""
+    return f"<{name}{attribute}>{escape(text)}</{name}>"
+
+
+def _table(table: Table) -> str:
+    head = "".join(_tag("th", cell) for cell in table.head)
+    rows = "".join(f"<tr>{''.join(_tag('td', cell) for cell in row)}</tr>" for row in table.rows)
+    return f"<table><tr>{head}</tr>{rows}</table>"
+
+
+def _side_by_side(parts: Iterable[str]) -> str:
+    return f'<div class="pair">{"".join(f"<div>{part}</div>" for part in parts)}</div>'
+
+
+def _target(backtest: Backtest, position: int, name: str) -> Iterator[str]:
+    summary, scorer = backtest.summary.targets[name], backtest.scoreboard.scorers[name]
+    yield _tag("h2", name)
+    sentences = "".join(_tag("p", line) for line in wording.details(summary))
+    yield _side_by_side([_table(wording.score_table(summary)), sentences])
+    sums = backtest.scoreboard.periods.of_target(position)
+    first, measure = (SQUARE, "Brier score") if isinstance(scorer, ClassScorer) else (ERROR, "MAE")
+    means = sums[first:] / np.where(sums[SCORED], sums[SCORED], np.nan)
+    names = [each.replace("_", " ") for each in ("model", *scorer.baselines)]
+    axis = Axis(f"{measure}; lower is better. Red dashes mark drift events.")
+    yield _over_time(backtest, "Quality over time", dict(zip(names, means, strict=False)), axis)
+    if isinstance(scorer, ClassScorer) and summary.calibration_error is not None:
+        yield _side_by_side(_decisions(scorer.risks[0], backtest.engine.config.targets[name]))
+
+
+def _over_time(backtest: Backtest, title: str, series: dict[str, np.ndarray], axis: Axis) -> str:
+    starts, total = backtest.scoreboard.period_starts, max(backtest.summary.queries, 1)
+    days = (np.fmax.reduce(starts) - np.fmin.reduce(starts)) / 86400
+
+    def label(query: float) -> str:
+        start = starts[min(int(query * len(starts) / total), len(starts) - 1)]
+        if np.isnan(start):
+            return f"{query:,.0f}"
+        return f"{datetime.fromtimestamp(start, UTC):{'%Y-%m-%d' if days > 6 else '%m-%d %H:%M'}}"
+
+    middles = (np.arange(len(starts)) + 0.5) * total / len(starts)
+    lines = [
+        Line(n, middles, y, style) for (n, y), style in zip(series.items(), "abc", strict=False)
+    ]
+    marks = [
+        (each.query, f"Drift; moved most: {', '.join(each.features) or 'no feature'}")
+        for each in backtest.summary.drift
+    ]
+    return chart(title, lines, Axis("queries, in order", label, total), axis, marks, _FULL_WIDTH)
+
+
+def _decisions(risks: Risks, target: Target) -> Iterator[str]:
+    predicted, observed = risks.calibration()
+    ideal = np.array([0, max(predicted.max(), observed.max())])
+    yield chart(
+        "Calibration",
+        [Line("model, in tenths", predicted, observed, "a"), Line("ideal", ideal, ideal, "c")],
+        _SHARE._replace(title="predicted probability", top=None),
+        _SHARE._replace(title="observed rate", top=None),
+    )
+    acts, threshold = risks.decisions(_THRESHOLDS), _SHARE._replace(title="threshold")
+    rates = [
+        Line("precision", _THRESHOLDS, acts.precision, "a"),
+        Line("recall", _THRESHOLDS, acts.recall, "b"),
+    ]
+    yield chart("Acting from a threshold", rates, threshold, _SHARE)
+    alarm, miss = (
+        (target.costs.false_positive, target.costs.false_negative) if target.costs else (1, 1)
+    )
+    costs = alarm * acts.false_positives + miss * acts.false_negatives
+    note = f"for each item, at {alarm:g} a false alarm and {miss:g} a miss"
+    lowest = f"lowest at {_THRESHOLDS[costs.argmin()]:.0%}"
+    yield chart("Cost", [Line(lowest, _THRESHOLDS, costs, "a")], threshold, Axis(note))
+    yield _table(
+        Table(
+            ["Threshold", "Precision", "Recall", "Cost"],
+            [
+                [f"{_THRESHOLDS[at]:.0%}"]
+                + [figure(None if np.isnan(each[at]) else each[at], ".1%") for each in acts[:2]]
+                + [f"{costs[at]:.4g}"]
+                for at in (5, *range(10, 100, 10))
+            ],
+        )
+    )
+
+
+def _support(backtest: Backtest) -> Iterator[str]:
+    summary, sums = backtest.summary, backtest.scoreboard.periods.sums
+    yield _tag("h2", "Support")
+    flagged = {"flagged": sums[FLAGGED] / np.where(sums[QUERIES], sums[QUERIES], np.nan)}
+    axis = Axis("share of queries unlike the samples", "{:.1%}".format)
+    yield _over_time(backtest, "Low support over time", flagged, axis)
+    tables = (wording.category_table(summary, name, _VALUES_SHOWN) for name in summary.categories)
+    yield _side_by_side(map(_table, tables))
+
+
+def _weights(weights: dict[str, float]) -> Iterator[str]:
+    if weights:
+        yield _tag("h2", "Feature weights")
+        yield _tag("p", "How much a difference in each feature counts, at the end of the file.")
+        ranked = sorted(weights.items(), key=lambda each: -each[1])[:_WEIGHTS_SHOWN]
+        rows = (
+            f"<tr>{_tag('td', name)}{_tag('td', f'{weight:.3g}')}"
+            f'<td><meter max="{ranked[0][1]:g}" value="{weight:g}"></meter></td></tr>'
+            for name, weight in ranked
+        )
+        yield f"<table>{''.join(rows)}</table>"
+
+
+def _examples(backtest: Backtest) -> Iterator[str]:
+    if backtest.latest is None or not len(backtest.latest):
+        return
+    latest, (name, scorer) = backtest.latest, next(iter(backtest.scoreboard.scorers.items()))
+    answers = latest.targets[name]
+    figures = answers.value
+    if isinstance(scorer, ClassScorer) and answers.classes and scorer.positive in answers.classes:
+        figures = answers.probabilities[:, answers.classes.index(scorer.positive)]
+    ranked = np.argsort(figures)[: max(int(np.count_nonzero(~np.isnan(figures))), 1)]
+    picks = [
+        ranked[-1],
+        ranked[len(ranked) // 2],
+        ranked[0],
+        *np.flatnonzero(latest.low_support)[-1:],
+    ]
+    predictions = latest.to_list()
+    yield _tag("h2", "A few predictions")
+    yield _tag(
+        "p", "From the end of the file: a high, a middling and a low one, and one flagged, if any."
+    )
+    yield _side_by_side(_example(predictions[at]) for at in dict.fromkeys(picks))
+
+
+def _example(prediction: Prediction) -> str:
+    neighbors = prediction.neighbors
+    lines = [f"{name}: {_estimate(each)}" for name, each in prediction.targets.items()]
+    if prediction.low_support:
+        lines.append(f"Low support: {', '.join(prediction.reasons)}")
+    rows = zip(neighbors.ids, neighbors.distances, *neighbors.labels.values(), strict=True)
+    cells = [[_label(each) for each in row] for row in rows][:_NEIGHBORS_SHOWN]
+    table = _table(Table(["Neighbor", "Distance", *neighbors.labels], cells))
+    return _tag("h3", prediction.id) + "".join(_tag("p", line) for line in lines) + table
+
+
+def _estimate(estimate: Estimate) -> str:
+    text = _label(estimate.value)
+    if isinstance(estimate.probabilities, dict) and estimate.value is not None:
+        return f"{text}, with probability {estimate.probabilities[str(estimate.value)]:.1%}"
+    if isinstance(estimate.interval, list):
+        return f"{text}, likely from {' to '.join(map(_label, estimate.interval))}"
+    return text
+
+
+def _label(value: str | float | None) -> str:
+    return value if isinstance(value, str) else figure(value, ".4g")

@@ -1,0 +1,103 @@
+"""A file as the events that a worker would have seen, in the order in which they happened."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from stream_knn.backtest.truth import Matcher, Truth
+from stream_knn.batch import OUTCOME, QUERY, SAMPLE, Array, Batch
+from stream_knn.config import Config
+from stream_knn.records.files.reader import FileReader, Part
+from stream_knn.records.filters import ITEM
+from stream_knn.records.layout import batch_of, columns_of, has_label
+from stream_knn.records.order import event_keys
+from stream_knn.records.sorting import Sorter
+from stream_knn.records.values import Words
+
+# Large enough to hide the cost of a call, and small enough for a lively progress bar.
+BATCH_EVENTS: Final = 8192
+# The values of a category feature that are scored apart. The rest are scored together.
+MAX_VALUES: Final = 500
+
+
+class Events(NamedTuple):
+    batch: Batch
+    rows: Array
+    """The row of the file behind each event."""
+    truth: Array
+    """[n, targets]: what a label tells, or what a query's outcome will tell."""
+
+
+class Category(NamedTuple):
+    column: int
+    field: str
+    words: Words
+    values: dict[float, str]
+    """The text behind each code."""
+
+
+class Timeline:
+    """Reads the whole file when it is made, and can then be iterated once."""
+
+    def __init__(self, config: Config, path: Path, on_read: Callable[[int], None]) -> None:
+        self.reader, self.truth = FileReader(config, path), Truth(config)
+        self.categories = _categories(config)
+        self.queries = self.labels = self.early_labels = 0
+        self._label_role = OUTCOME if config.joins else SAMPLE
+        self._sorter = Sorter()
+        matcher = None if self.reader.itemized else Matcher(self.truth)
+        for part in self.reader:
+            self._note_categories(part)
+            batch, rows, truth = self._events(part)
+            keys = event_keys(batch, rows, self.reader.timed)
+            if matcher is None:
+                self._sorter.add([keys, rows, truth, *columns_of(batch)])
+            else:
+                matcher.add(keys, rows, columns_of(batch))
+            on_read(self.reader.rows)
+        for matched in matcher.matched() if matcher else ():
+            self._sorter.add(matched)
+
+    def __iter__(self) -> Iterator[Events]:
+        for _, *part in self._sorter.sorted():
+            for start in range(0, len(part[0]), BATCH_EVENTS):
+                rows, truth, *columns = (each[start : start + BATCH_EVENTS] for each in part)
+                yield Events(batch_of(columns), rows, truth)
+
+    def _events(self, part: Part) -> Events:
+        """Each item as a query and, if it has one, an outcome."""
+        batch, truth = part.batch, self.truth.of(part.batch)
+        items = batch.roles == ITEM
+        answered = items & has_label(batch)
+        if self.reader.label_timed:
+            answered &= ~np.isnan(batch.label_time)
+        truth[items & ~answered] = np.nan
+        source = np.repeat(np.arange(len(batch)), 1 + answered)
+        batch.roles[items] = QUERY
+        events = batch.take(source)
+        events.roles[1:][source[1:] == source[:-1]] = self._label_role
+        self.queries += int(np.count_nonzero(events.roles == QUERY))
+        self.labels += int(np.count_nonzero((events.roles == SAMPLE) | (events.roles == OUTCOME)))
+        self.early_labels += int(np.count_nonzero(answered & (batch.label_time <= batch.time)))
+        return Events(events, part.rows[source], truth[source])
+
+    def _note_categories(self, part: Part) -> None:
+        for column, field, words, values in self.categories.values():
+            codes, first = np.unique(part.batch.values[:, column], return_index=True)
+            for at in np.argsort(first).tolist():
+                if len(values) == MAX_VALUES:
+                    break
+                if codes[at] not in values and not np.isnan(codes[at]):
+                    cell = part.chunk.columns[field][part.positions[first[at]]]
+                    values[float(codes[at])] = words.one(cell)
+
+
+def _categories(config: Config) -> dict[str, Category]:
+    categories, column = {}, 0
+    for name, feature in config.features.items():
+        if feature.kind == "category":
+            categories[name] = Category(column, feature.field or name, Words(), {})
+        column += feature.width
+    return categories

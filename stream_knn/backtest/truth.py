@@ -1,0 +1,95 @@
+"""What really happened to each item, as numbers that predictions can be scored against."""
+
+from collections.abc import Iterator
+from typing import Final
+
+import numpy as np
+
+from stream_knn.batch import QUERY, Array, Batch, category_code
+from stream_knn.config import Config
+from stream_knn.config.base import SECONDS
+from stream_knn.records.layout import batch_of
+from stream_knn.records.sorting import Rows, Sorter
+
+# More than the engine takes, so that every class it can predict has a position.
+MAX_CLASSES: Final = 1024
+
+
+class Truth:
+    def __init__(self, config: Config) -> None:
+        self._targets = list(config.targets.values())
+        self.classes: list[dict[str, int]] = [
+            {"0": 0, "1": 1} if target.kind == "deadline" else {} for target in self._targets
+        ]
+        """For each target, the position of each class."""
+
+    def of(self, batch: Batch) -> Array:
+        """[n, targets]: each row's own label as a number or a class's position, else NaN."""
+        truth = np.empty((len(batch), len(self._targets)))
+        for at, target in enumerate(self._targets):
+            labels, starts = batch.labels[at], batch.starts[:, at]
+            if target.kind == "class":
+                truth[:, at] = self._positions(labels.tolist(), self.classes[at])
+            elif target.kind == "deadline":
+                truth[:, at] = np.heaviside(labels - starts, 0)
+            elif target.kind == "duration":
+                truth[:, at] = (labels - starts) / SECONDS[target.unit or "s"]
+            else:
+                truth[:, at] = labels
+        return truth
+
+    def _positions(self, labels: list[str | None], classes: dict[str, int]) -> Array:
+        for label in dict.fromkeys(labels):
+            if label is not None and len(classes) < MAX_CLASSES:
+                classes.setdefault(label, len(classes))
+        return np.fromiter(map(classes.get, labels), np.float64, len(labels))  # type: ignore[arg-type]
+
+
+class Matcher:
+    """Gives each query the truth from its id's outcomes, in a file where those are other rows.
+
+    Events are sorted by id, so that no more than a few items are in memory at once.
+    """
+
+    def __init__(self, truth: Truth) -> None:
+        self._truth, self._sorter = truth, Sorter()
+
+    def add(self, keys: Array, rows: Array, columns: Rows) -> None:
+        codes = np.fromiter(map(category_code, batch_of(columns).ids), np.float64, len(keys))
+        self._sorter.add([codes + 1j * rows, keys, rows, *columns])
+
+    def matched(self) -> Iterator[Rows]:
+        """The events as keys, rows, truth and a batch's columns."""
+        held: Rows = []
+        for part in self._sorter.sorted():
+            if held:
+                part = [np.concatenate(pair) for pair in zip(held, part, strict=True)]
+            last_item = np.searchsorted(part[0].real, part[0][-1].real)
+            held = [column[last_item:] for column in part]
+            if last_item:
+                yield self._match([column[:last_item] for column in part])
+        if held:
+            yield self._match(held)
+
+    def _match(self, part: Rows) -> Rows:
+        order = np.lexsort((part[1].imag, part[1].real, part[0].real))
+        codes, keys, rows, *columns = (column[order] for column in part)
+        batch, item = batch_of(columns), np.unique(codes.real, return_inverse=True)[1]
+        asks = batch.roles == QUERY
+        own_starts = batch.starts
+        first_start = _per_item(item[::-1], np.where(asks[:, None], own_starts, np.nan)[::-1])[item]
+        batch.starts = np.where(np.isnan(first_start), own_starts, first_start)
+        truth = self._truth.of(batch)
+        truth[asks] = np.nan
+        truth[asks] = _per_item(item, truth)[item[asks]]
+        return [keys, rows, truth, *columns]
+
+
+def _per_item(item: Array, values: Array) -> Array:
+    """For each item and column, the last value that is not NaN."""
+    last = np.full((item.max() + 1, values.shape[1]), np.nan)
+    for column in range(values.shape[1]):
+        known = np.flatnonzero(~np.isnan(values[:, column]))[::-1]
+        items, first = np.unique(item[known], return_index=True)
+        last[items, column] = values[known[first], column]
+    return last

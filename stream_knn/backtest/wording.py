@@ -1,0 +1,85 @@
+"""A summary as sentences and tables of text, for the terminal and the report alike."""
+
+from typing import Final, NamedTuple
+
+from stream_knn.backtest.summary import Slice, Summary, TargetSummary
+
+_MEASURES: Final = {
+    "accuracy": ("Accuracy", ".2%"),
+    "auc": ("AUC", ".4f"),
+    "brier": ("Brier score", ".4f"),
+    "mae": ("MAE", ".5g"),
+    "rmse": ("RMSE", ".5g"),
+}
+
+
+class Table(NamedTuple):
+    head: list[str]
+    rows: list[list[str]]
+
+
+def figure(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _error_style(target: TargetSummary) -> str:
+    return ".1%" if target.kind in ("class", "deadline") else ".4g"
+
+
+def overview(summary: Summary) -> list[str]:
+    rows = f"{summary.rows:,} rows, {summary.rejected:,} rejected"
+    if summary.skipped:
+        rows += f", {summary.skipped:,} matching no filter"
+    lines = [
+        f"{rows}. {summary.queries:,} queries, of which the first {summary.warm_up:,} are not "
+        f"scored. {summary.learned:,} samples learned, on the {summary.index} index.",
+        f"Low support: {figure(summary.low_support_rate, '.1%')} of queries. "
+        f"Drift events: {summary.drift_events:,}.",
+    ]
+    if join := summary.join:
+        lines.append(
+            f"Join: {join.waiting:,} queries still waiting, {join.overdue:,} learned as overdue, "
+            f"{join.expired:,} expired; {join.unmatched:,} outcomes found no query."
+        )
+    return lines
+
+
+def score_table(target: TargetSummary) -> Table:
+    shown = {key: each for key, each in _MEASURES.items() if getattr(target.model, key) is not None}
+    return Table(
+        [f"{target.scored:,} scored", *(title for title, _ in shown.values())],
+        [
+            [name.replace("_", " ")]
+            + [figure(getattr(scores, key), style) for key, (_, style) in shown.items()]
+            for name, scores in {"model": target.model, **target.baselines}.items()
+        ],
+    )
+
+
+def details(target: TargetSummary) -> list[str]:
+    def error(part: Slice) -> str:
+        return f"{figure(part.error, _error_style(target))} on {part.scored:,}"
+
+    lines = [f"Error: {error(target.flagged)} flagged, {error(target.unflagged)} unflagged."]
+    if target.calibration_error is not None:
+        lines.append(
+            f"Class {target.positive!r}: predicted {figure(target.mean_predicted, '.1%')} on "
+            f"average, observed {figure(target.observed_rate, '.1%')}; calibration error "
+            f"{target.calibration_error:.4f}."
+        )
+    if target.interval_coverage is not None:
+        lines.append(f"Intervals held the true value {target.interval_coverage:.1%} of the time.")
+    return lines
+
+
+def category_table(summary: Summary, feature: str, most: int) -> Table:
+    values = summary.categories[feature]
+    title = feature if len(values) <= most else f"{feature} (top {most} of {len(values)})"
+    return Table(
+        [title, "Queries", "Low support", *(f"Error: {name}" for name in summary.targets)],
+        [
+            [each.value, f"{each.queries:,}", f"{each.low_support_rate:.1%}"]
+            + [figure(each.error[name], _error_style(t)) for name, t in summary.targets.items()]
+            for each in values[:most]
+        ],
+    )

@@ -1,0 +1,65 @@
+"""A backtest on the terminal. Users' text goes in as `Text`, so it is never read as markup."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Final
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from stream_knn.backtest import replay, wording
+from stream_knn.backtest.notices import verdict
+from stream_knn.backtest.summary import Summary
+from stream_knn.cli.logs import printable
+
+_VALUES_SHOWN: Final = 8
+
+
+@contextmanager
+def progress_bar() -> Iterator[replay.Progress]:
+    console = Console(stderr=True)
+    columns = (
+        "{task.description}",
+        BarColumn(),
+        TextColumn("{task.completed:,}"),
+        TimeElapsedColumn(),
+    )
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("Reading", total=None)
+        yield lambda stage, done, total: bar.update(
+            task, description=stage, completed=done, total=total
+        )
+
+
+def print_summary(summary: Summary) -> None:
+    console = Console(highlight=False)
+
+    def say(lines: Iterable[str], style: str = "") -> None:
+        for line in lines:
+            console.print(Text(printable(line), style), soft_wrap=not console.is_terminal)
+
+    say(wording.overview(summary))
+    for name, target in summary.targets.items():
+        say(["", f"{name}: {verdict(target)}"], "bold")
+        if target.scored:
+            console.print(_table(wording.score_table(target)))
+            say(wording.details(target))
+    for feature in summary.categories:
+        say([""])
+        console.print(_table(wording.category_table(summary, feature, _VALUES_SHOWN)))
+    for notice in summary.notices:
+        say(["", f"Note: {notice}"], "yellow")
+
+
+def _table(content: wording.Table) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for position, title in enumerate(content.head):
+        table.add_column(Text(printable(title)), justify="right" if position else "left")
+    for row in content.rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return table

@@ -1,0 +1,172 @@
+"""`Model`: the engine for use in a Python program."""
+
+import logging
+import os
+import time
+from collections.abc import Mapping
+from typing import Any, Final, Self
+
+import numpy as np
+
+from stream_knn.batch import ASK, FORGET, OUTCOME, QUERY, SAMPLE, Batch
+from stream_knn.config import Config, load_config
+from stream_knn.engine import Engine, Stats
+from stream_knn.errors import RecordError, UserError
+from stream_knn.prediction import Prediction, Predictions
+from stream_knn.records.filters import SKIP
+from stream_knn.records.layout import ID, Layout, is_blank, name_unnamed
+from stream_knn.records.paths import lookup
+from stream_knn.records.tables import table_batch
+from stream_knn.snapshot import read_snapshot, write_snapshot
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+Record = Mapping[str, Any]
+
+# A call to the engine costs far more than a row in it, so learned rows wait for the next query.
+_WAITING_ROWS: Final = 64
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    """Learns from records and predicts for them. Use it from one thread at a time.
+
+    A call that raises `RecordError` for a malformed record has changed nothing.
+    """
+
+    def __init__(self, engine: Engine, unnamed: int = 0) -> None:
+        self.config: Config = engine.config
+        self._engine, self._layout = engine, Layout(engine.config)
+        self._joins, self._id_field = self.config.joins, self._layout.readings[ID].field
+        self._unnamed = unnamed  # Samples that were given an id here.
+        self._asked = 0
+        self._buffer, self._waiting = Batch.blank(self.config, _WAITING_ROWS, SAMPLE), 0
+        self._heads = [self._buffer.take(slice(rows)) for rows in range(_WAITING_ROWS + 1)]
+        # The engine limits classes and keys, so a new one goes to it at once, to be refused at once.
+        limited = [self._buffer.keys, *self._buffer.labels]
+        self._accepted: list[tuple[Any, set[str | None]]] = [
+            (column, {None}) for column in limited if column is not None and column.dtype == object
+        ]
+
+    @classmethod
+    def from_config(cls, source: ConfigSource) -> Self:
+        """A new model, from a TOML file or a dict of the same shape."""
+        return cls(Engine(load_config(source)))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], config: ConfigSource | None = None) -> Self:
+        """A saved model, or a worker's snapshot. A new `config` must suit the saved samples."""
+        tree = read_snapshot(path)
+        if not isinstance(tree, dict) or "engine" not in tree:
+            raise UserError(f"{path} holds no model")
+        settings = None if config is None else load_config(config)
+        engine = Engine.from_state(settings, tree["engine"])
+        return cls(engine, tree.get("unnamed", engine.stats().learned))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_snapshot(path, self._state())
+
+    def learn_one(self, record: Record) -> None:
+        """Learn a sample or, with the join on and no features given, a query's outcome."""
+        row = self._put(record, OUTCOME if self._joins and self._is_outcome(record) else SAMPLE)
+        if self._buffer.ids[row] is None:
+            self._buffer.ids[row] = self._name_sample()
+        self._waiting = row + 1
+        for column, accepted in self._accepted:
+            if column[row] not in accepted:
+                self._flush(own=row)
+                for each, names in self._accepted:
+                    names.add(each[row])
+                return
+        if self._waiting == _WAITING_ROWS:
+            self._flush()
+
+    def predict_one(self, record: Record) -> Prediction:
+        """Answer a query. With the join on, one that has an id is held for its outcome."""
+        unjoinable = self._joins and lookup(record, self._id_field) is None
+        row = self._put(record, ASK if unjoinable else QUERY)
+        if self._buffer.ids[row] is None:
+            self._buffer.ids[row] = self._name_query()
+        self._waiting = row + 1
+        return self._flush(own=row).to_list()[0]
+
+    def learn_many(self, table: Any) -> None:
+        """Learn a table's rows in order, as `learn_one` would. Those with no target are left out."""
+        batch = table_batch(self._layout, table, SAMPLE)
+        batch = batch.take(rows := np.flatnonzero(batch.roles != SKIP))
+        name_unnamed(batch, self._name_sample)
+        self._process(batch, rows)
+
+    def predict_many(self, table: Any) -> list[Prediction]:
+        """Answer each row of a table, as `predict_one` would."""
+        batch = table_batch(self._layout, table, ASK)
+        batch.roles[~(is_blank(batch.ids) & self._joins)] = QUERY
+        name_unnamed(batch, self._name_query)
+        return self._process(batch, np.arange(len(batch))).to_list()
+
+    def forget(self, id: str | int) -> None:
+        """Take an item out of the window and out of the join. An unknown id does nothing."""
+        self._waiting = self._put({self._id_field: id}, FORGET) + 1
+        self._flush()
+
+    def stats(self) -> Stats:
+        """Counts for the window and the join, and recent loss beside a baseline's."""
+        self._flush()
+        return self._engine.stats()
+
+    def feature_weights(self, key: str | None = None) -> dict[str, float]:
+        """How much each feature counts in the distance; with `fields.key`, in that key's model."""
+        self._flush()
+        return self._engine.feature_weights(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets `copy.deepcopy`, and libraries that rely on it, copy a model."""
+        return _restore, (self._state(),)
+
+    def _state(self) -> dict[str, Any]:
+        self._flush()
+        return {"engine": self._engine.state(), "unnamed": self._unnamed}
+
+    def _is_outcome(self, record: Record) -> bool:
+        return all(lookup(record, field) is None for field in self._layout.describing_fields)
+
+    def _put(self, record: Record, role: int) -> int:
+        """Check a record and write it into the next free row of the buffer."""
+        if not isinstance(record, (dict, Mapping)):
+            raise RecordError(f"expected a dict of fields, got {type(record).__name__}")
+        row = self._waiting
+        if cause := self._layout.convert_one(record, role, time.time(), self._buffer, row):
+            raise RecordError(cause)
+        return row
+
+    def _flush(self, own: int | None = None) -> Predictions:
+        """Hand the buffer to the engine. Raises if it refuses the caller's `own` row."""
+        batch, self._waiting = self._heads[self._waiting], 0
+        predictions = self._engine.process(batch)
+        for row, cause in predictions.refused:
+            if row == own:
+                raise RecordError(cause)
+            log.warning("%r was not learned: %s", batch.ids[row], cause)
+        return predictions
+
+    def _process(self, batch: Batch, rows: Any) -> Predictions:
+        self._flush()
+        predictions = self._engine.process(batch)
+        if refused := predictions.refused:
+            raise RecordError(
+                f"row {rows[refused[0].row]}: {refused[0].cause} "
+                f"({len(refused):,} rows were refused; the others took effect)"
+            )
+        return predictions
+
+    def _name_sample(self, _: int = 0) -> str:
+        self._unnamed += 1
+        return f"#s{self._unnamed - 1}"
+
+    def _name_query(self, _: int = 0) -> str:
+        self._asked += 1
+        return f"#q{self._asked - 1}"
+
+
+def _restore(tree: dict[str, Any]) -> Model:
+    return Model(Engine.from_state(None, tree["engine"]), tree["unnamed"])

@@ -1,0 +1,1 @@
+"""Files of records, read a part at a time: CSV, TSV, JSON Lines, Parquet and MessagePack."""

@@ -1,0 +1,94 @@
+"""A file's records as messages for one role, in that role's event-time order."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+import msgspec
+import numpy as np
+
+from stream_knn.batch import OUTCOME, QUERY, SAMPLE
+from stream_knn.config import Config
+from stream_knn.records import debezium
+from stream_knn.records.files.reader import FileReader, Part
+from stream_knn.records.filters import Filters
+from stream_knn.records.layout import ID, Layout, is_blank
+from stream_knn.records.order import event_keys
+from stream_knn.records.sorting import Sorter
+from stream_knn.records.times import Calendar, Time
+from stream_knn.records.values import Category, Number, Rule, Vector, Words
+
+ROLES: Final = {"queries": QUERY, "samples": SAMPLE, "outcomes": OUTCOME}
+_RECORDS_AT_ONCE: Final = 4096
+
+
+class Outgoing(NamedTuple):
+    id: str
+    key: str | None
+    """The value of `fields.key`."""
+    record: dict[str, Any]
+
+
+def sent_fields(layout: Layout, role: int) -> dict[str, Rule]:
+    """The fields of a role's messages, each with the rule that gives its plain value.
+
+    A query leaves out the targets, even though the file has them.
+    """
+    rules: dict[str, Rule] = {}
+    for field, rule, used, *_ in layout.readings:
+        if role in used:
+            plain = layout.time if isinstance(rule, Calendar) else rule
+            rules.setdefault(field, Words(rule.lenient) if isinstance(rule, Category) else plain)
+    return dict.fromkeys(Filters(layout.config).fields, Words()) | rules
+
+
+class Outbox:
+    """Reads and sorts the whole file at once, so that a bad file fails before anything is sent."""
+
+    def __init__(self, config: Config, path: Path, topic: str) -> None:
+        self._reader = reader = FileReader(config, path, ROLES[topic])
+        self._fields = sent_fields(reader.layout, reader.role)
+        self._sorter, self.count = Sorter(), 0
+        for part in reader:
+            batch = part.batch
+            if reader.role != QUERY and reader.label_timed:  # A forget may have neither time.
+                batch.time[np.isnan(batch.time)] = np.inf
+            timed = reader.timed or (reader.role != QUERY and reader.label_timed)
+            packed = np.fromiter(map(msgspec.msgpack.encode, self._outgoing(part)), object)
+            self._sorter.add([event_keys(batch, part.rows, timed), packed])
+            self.count += len(batch)
+        self.rejections, self.skipped = reader.rejections, reader.skipped
+
+    def __iter__(self) -> Iterator[list[Outgoing]]:
+        decode = msgspec.msgpack.Decoder(Outgoing).decode
+        for _, packed in self._sorter.sorted():
+            for start in range(0, len(packed), _RECORDS_AT_ONCE):
+                yield list(map(decode, packed[start : start + _RECORDS_AT_ONCE]))
+
+    def _outgoing(self, part: Part) -> Iterator[Outgoing]:
+        columns = {
+            field: _plain(rule, part.chunk.columns[field], part.positions)
+            for field, rule in self._fields.items()
+            if field in part.chunk.columns
+        }
+        ids = columns[self._reader.layout.readings[ID].field] = part.batch.ids.tolist()
+        keys = [None] * len(ids) if part.batch.keys is None else part.batch.keys.tolist()
+        changes = self._reader.config.kafka.envelope == "debezium"
+        for name, key, *values in zip(ids, keys, *columns.values(), strict=True):
+            record = {
+                f: value for f, value in zip(columns, values, strict=True) if value is not None
+            }
+            yield Outgoing(name, key, debezium.wrap(record) if changes else record)
+
+
+def _plain(rule: Rule, column: Any, positions: Any) -> list[Any]:
+    """Values in one spelling, because a worker cannot look at a whole file to settle a doubt."""
+    read = rule.many(column)[0][positions]
+    blank = is_blank(read[:, 0] if isinstance(rule, Vector) else read)
+    values = read.tolist()
+    if isinstance(rule, Time):
+        return [datetime.fromtimestamp(v, UTC).isoformat() if v == v else None for v in values]
+    if isinstance(rule, Number | Vector):
+        return [None if absent else value for value, absent in zip(values, blank, strict=True)]
+    return list(values)

@@ -1,0 +1,108 @@
+"""Takes a config's fields out of a dict of arrays, or a pandas, Polars or Arrow table."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stream_knn.batch import OUTCOME, SAMPLE, Batch
+from stream_knn.errors import RecordError, UserError
+from stream_knn.records.layout import Layout, is_blank
+from stream_knn.records.paths import locate, lookup, no_column
+from stream_knn.records.rejections import Rejections
+from stream_knn.records.times import Calendar, Time, find_day_order
+from stream_knn.records.values import Column
+
+
+def table_batch(layout: Layout, table: Any, role: int) -> Batch:
+    """A table's rows as queries or samples. Raises RecordError if any of them cannot be used.
+
+    Samples with no target get the role SKIP and, with the join on, those with no features OUTCOME.
+    """
+    columns, count = table_columns(table, layout.fields)
+    roles = np.full(count, role, np.uint8)
+    if role == SAMPLE and layout.config.joins and count:
+        described = np.zeros(count, bool)
+        for each in layout.readings:
+            if each.field in columns and each.field in layout.describing_fields:
+                described |= ~is_blank(each.rule.many(columns[each.field])[0]).reshape(count, -1)[
+                    :, 0
+                ]
+        roles[~described] = OUTCOME
+    absent = [field for field in layout.describing_fields if field not in columns]
+    if absent and (not columns or role in roles):
+        raise RecordError(no_column(absent, [str(label) for label in _labeled(table)[1]]))
+    if role == SAMPLE and columns.keys().isdisjoint(layout.label_fields):
+        raise RecordError(layout.no_label)
+    if layout.time.day_first is None:
+        day_first = find_day_order([columns], layout.fields_read_by(Time, Calendar))
+        layout = layout if day_first is None else Layout(layout.config, day_first)
+    batch, faults = layout.convert(columns, roles, time.time())
+    layout.skip_unlabeled(batch, faults)
+    if faults:
+        rejections = Rejections()
+        for row, cause in sorted(faults.items()):
+            rejections.add(row, cause)
+        raise RecordError("; ".join(map(str, rejections.problems)))
+    return batch
+
+
+def _labeled(table: Any) -> tuple[Any, list[Any]]:
+    """The table, with a named pandas index among its columns, and the labels of those."""
+    if isinstance(table, Mapping):
+        return table, list(table)
+    if not hasattr(table, "columns"):
+        raise UserError(
+            "expected a dict of arrays, or a pandas, Polars or Arrow table, "
+            f"got {type(table).__name__}"
+        )
+    levels = getattr(getattr(table, "index", None), "names", ())
+    if index := [name for name in levels if name and name not in table.columns]:
+        table = table.reset_index(index)
+    return table, list(getattr(table, "column_names", table.columns))
+
+
+def table_columns(table: Any, fields: Iterable[str]) -> tuple[dict[str, Column], int]:
+    """The columns that the table has for these fields, and its number of rows."""
+    table, labels = _labeled(table)
+    names = [str(label) for label in labels]
+    columns: dict[str, Column] = {}
+    for field in fields:
+        if place := locate(field, names):
+            column = to_column(table[labels[place[0]]], field)
+            columns[field] = [lookup(each, place[1]) for each in column] if place[1] else column
+    lengths = {field: len(column) for field, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise UserError(f"the columns differ in length: {lengths}")
+    return columns, next(iter(lengths.values()), 0)
+
+
+def to_column(series: Any, field: str) -> Column:
+    if isinstance(series, np.ma.MaskedArray):
+        series = series.tolist()
+    if isinstance(series, range | list | tuple) or (isinstance(series, np.ndarray) and series.ndim):
+        return series
+    if hasattr(series, "iloc") and series.dtype == object:  # Arrow would refuse mixed types.
+        mixed: Column = series.to_numpy(object, copy=True, na_value=None)
+        return mixed
+    import pyarrow as pa
+
+    if hasattr(series, "iloc"):
+        series = pa.array(series)
+    elif hasattr(series, "to_arrow"):
+        series = series.to_arrow()
+    if isinstance(series, pa.ChunkedArray):
+        series = series.combine_chunks()
+    if not isinstance(series, pa.Array):
+        raise UserError(f"{field}: expected a column of values, got {type(series).__name__}")
+    if pa.types.is_dictionary(series.type):
+        series = series.cast(series.type.value_type)
+    # With a gap among them, NumPy would turn whole numbers into floats and round long ids.
+    exact = pa.types.is_integer(series.type) and series.null_count
+    column: Column = (
+        series.to_pylist()
+        if exact or pa.types.is_struct(series.type)
+        else series.to_numpy(zero_copy_only=False)
+    )
+    return column
