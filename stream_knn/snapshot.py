@@ -50,7 +50,7 @@ def write_snapshot(path: str | os.PathLike[str], tree: Any) -> None:
 
 def write_beside(path: Path, tree: Any) -> Path:
     """Write a whole snapshot under a temporary name next to `path`, for `publish` to put there."""
-    arrays: list[Array] = []
+    arrays: list[memoryview] = []
     packed = msgpack.packb(tree, default=lambda value: _set_aside(value, arrays))
     handle, name = tempfile.mkstemp(UNFINISHED, f"{path.name}.", path.parent)
     try:
@@ -94,12 +94,12 @@ def read_snapshot(path: str | os.PathLike[str]) -> Any:
         raise SnapshotError(f"{path}: {error.strerror}") from None
 
 
-def _set_aside(value: object, arrays: list[Array]) -> object:
+def _set_aside(value: object, arrays: list[memoryview]) -> object:
     if isinstance(value, np.generic):
         return value.item()
     if not isinstance(value, np.ndarray) or value.dtype.kind not in _NUMERIC:
         raise TypeError(f"a snapshot cannot hold {getattr(value, 'dtype', type(value))}")
-    arrays.append(value.ravel().view(np.uint8))
+    arrays.append(value.ravel().view(np.uint8).data)
     return msgpack.ExtType(_ARRAY, msgpack.packb([value.dtype.str, value.shape]))
 
 

@@ -1,0 +1,106 @@
+"""Membership of the consumer group, which says only who replies for which partition.
+
+This consumer fetches nothing. Its committed offsets are the answering cursors: below one, every
+query has its prediction and every unusable message its dead letter.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Final
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka.coordinator.assignors.range import RangePartitionAssignor
+from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
+
+from stream_knn.kafka.connection import RETRY_SECONDS, Options, finish_within
+
+log = logging.getLogger(__name__)
+
+# The least that brokers allow by default: so long do a crashed worker's queries wait.
+SESSION_MS: Final = 6000
+HEARTBEAT_MS: Final = 500
+METADATA_MS: Final = 5000  # how soon added partitions are handed out
+# Time to finish and commit what is under way, which spares the next owner from repeating it.
+HANDOVER_SECONDS: Final = 2.0
+
+
+class Group(ConsumerRebalanceListener):  # type: ignore[misc]
+    def __init__(self, name: str, options: Options, settle: Callable[[], Awaitable[None]]) -> None:
+        self._consumer = AIOKafkaConsumer(
+            **options,
+            group_id=name,
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            # Range gives one worker the same partition of each topic, which shards need.
+            partition_assignment_strategy=(RangePartitionAssignor,),
+            session_timeout_ms=SESSION_MS,
+            heartbeat_interval_ms=HEARTBEAT_MS,
+            metadata_max_age_ms=METADATA_MS,
+        )
+        self._settle = settle
+        self._owned: set[TopicPartition] = set()
+        self._committed: dict[TopicPartition, int] = {}
+        self._assigned = asyncio.Event()
+        self.rebalances = 0
+        self.rebalancing_since: float | None = None
+
+    async def start(self, topics: Collection[str]) -> None:
+        self.rebalancing_since = time.monotonic()
+        await self._consumer.start()
+        self._consumer.subscribe(list(topics), listener=self)
+
+    async def run(self) -> None:
+        """Poll, which keeps the membership alive and brings the coordinator's errors to light."""
+        while True:
+            try:
+                await self._consumer.getmany(timeout_ms=1000)
+            except KafkaError as error:
+                if not error.retriable:
+                    raise
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def stop(self) -> None:
+        await self._consumer.stop()
+
+    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        self._assigned.clear()
+        self.rebalancing_since = self.rebalancing_since or time.monotonic()
+        if revoked:
+            await finish_within(HANDOVER_SECONDS, self._settle())
+
+    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        # Heartbeats stop in here and errors are swallowed, so the worker does the rest outside.
+        self._consumer.pause(*assigned)
+        self._owned, self._committed = set(assigned), {}
+        self.rebalances += 1
+        self.rebalancing_since = None
+        self._assigned.set()
+
+    async def assignment(self) -> set[TopicPartition]:
+        """This worker's partitions, once no rebalance is under way."""
+        while not self._assigned.is_set():
+            await self._assigned.wait()
+        return self._owned
+
+    async def committed(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+        offsets = await asyncio.gather(*map(self._consumer.committed, partitions))
+        pairs = zip(partitions, offsets, strict=True)
+        return {partition: offset for partition, offset in pairs if offset is not None}
+
+    async def commit(self, offsets: Mapping[TopicPartition, int]) -> None:
+        committed = self._committed
+        moved = {
+            partition: offset
+            for partition, offset in offsets.items()
+            if partition in self._owned and committed.get(partition) != offset
+        }
+        if not moved:
+            return
+        try:
+            await self._consumer.commit(moved)
+        except (CommitFailedError, IllegalStateError):
+            log.debug("a rebalance overtook a commit; the next owner answers those queries again")
+        else:
+            committed.update(moved)

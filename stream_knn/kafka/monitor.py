@@ -1,0 +1,170 @@
+"""Keeps the figures behind the status line, the readiness check and the metrics."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Final
+
+import msgspec
+import numpy as np
+from aiokafka import TopicPartition
+
+from stream_knn.config import Config
+from stream_knn.engine import DriftEvent, Stats
+from stream_knn.kafka.decoding import Decoder
+from stream_knn.kafka.feed import Failure, Piece
+from stream_knn.kafka.group import Group
+from stream_knn.kafka.health import Health
+from stream_knn.kafka.inputs import Inputs
+from stream_knn.kafka.shard import Shard
+from stream_knn.kafka.store import Result, Store
+
+log = logging.getLogger(__name__)
+
+LATENCY_BOUNDS: Final = np.array(
+    [0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, np.inf]
+)
+SAMPLE_SECONDS: Final = 1.0
+STATUS_SECONDS: Final = 30.0
+COMPLAINT_SECONDS: Final = 10.0  # a flood of bad messages must not flood the log
+
+
+class Monitor:
+    def __init__(
+        self,
+        config: Config,
+        health: Health,
+        inputs: Inputs,
+        decoder: Decoder,
+        store: Store,
+        group: Group,
+    ) -> None:
+        self.config, self.decoder, self.store, self.group = config, decoder, store, group
+        self._health, self._inputs = health, inputs
+        self.is_connected = self.is_stopping = False
+        self.messages: Counter[str] = Counter()
+        self.dead_letters: Counter[str] = Counter()
+        self.lost: Counter[str] = Counter()
+        self.reasons: Counter[str] = Counter()
+        self.predictions = self.flagged = 0
+        self.latencies = np.zeros(len(LATENCY_BOUNDS), np.int64)
+        self.latency_sum = 0.0
+        self.stats: list[Stats] = []
+        """One for each shard."""
+        self._backlog: dict[TopicPartition, int] | None = None
+        self._next_complaint = 0.0
+
+    def follow(self, owned: Collection[TopicPartition]) -> None:
+        """Note a new assignment. Readiness waits for the backlog that the first one found."""
+        if self._backlog is None:
+            self._backlog = {feed.partition: feed.end for feed in self._inputs.feeds}
+        shares = Counter(partition.topic for partition in sorted(owned))
+        spelled = ", ".join(f"{count} of {topic}" for topic, count in shares.items())
+        log.info(
+            "partitions to reply for: %s; %d messages to read", spelled or "none", self._behind
+        )
+
+    @property
+    def why_unready(self) -> str | None:
+        if self.is_stopping:
+            return "stopping"
+        if troubles := self._health.troubles:
+            return "; ".join(f"{what}: {cause}" for what, cause in troubles.items())
+        if self._backlog is None or self.store.is_restoring:
+            return "starting"
+        feeds, backlog = self._inputs.feeds, self._backlog
+        if any(f.cursor.offset < min(f.end, backlog.get(f.partition, 0)) for f in feeds):
+            return "catching up"
+        return None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.why_unready is None
+
+    def lag(self) -> Counter[str]:
+        lag: Counter[str] = Counter()
+        for feed in self._inputs.feeds:
+            lag[feed.partition.topic] += max(0, feed.end - feed.cursor.offset)
+        return lag
+
+    @property
+    def _behind(self) -> int:
+        return self.lag().total()
+
+    def count(self, step: Sequence[Piece], result: Result) -> None:
+        """Count a step that has just been delivered."""
+        for piece in step:
+            self.messages[piece.partition.topic] += len(piece.rows or ()) + len(piece.failures)
+        for predictions, queries in result.answers:
+            self.predictions += len(queries)
+            stamps = np.array([query.timestamp for query in queries])
+            waits = np.maximum(time.time() - stamps[stamps >= 0] / 1000, 0)
+            np.add.at(self.latencies, LATENCY_BOUNDS.searchsorted(waits), 1)
+            self.latency_sum += float(waits.sum())
+            if predictions.flags.any():
+                self.flagged += int(predictions.low_support.sum())
+                self.reasons.update(each for row in predictions.reasons() for each in row)
+        if result.failures:
+            self.dead_letters.update(failure.record.topic for failure in result.failures)
+            self._complain(result.failures[0])
+
+    def _complain(self, failure: Failure) -> None:
+        if time.monotonic() >= self._next_complaint:
+            self._next_complaint = time.monotonic() + COMPLAINT_SECONDS
+            record = failure.record
+            log.warning(
+                "dead letter from %s partition %d offset %d (%d so far): %s",
+                *(record.topic, record.partition, record.offset),
+                *(self.dead_letters.total(), failure.cause),
+            )
+
+    def total(self, name: str) -> int:
+        return sum(getattr(each, name) for each in self.stats)
+
+    async def run(self) -> None:
+        since, answered, was_ready = time.monotonic(), 0, False
+        while True:
+            shards = list(self.store.shards.values())
+            self.stats, events = await self.store.on_engine_thread(_sample, shards)
+            for event in events:
+                _log_drift(event)
+            if self.is_ready and not was_ready:
+                was_ready = True
+                log.info("ready")
+            if (elapsed := time.monotonic() - since) >= STATUS_SECONDS:
+                self._log_status((self.predictions - answered) / elapsed)
+                since, answered = time.monotonic(), self.predictions
+            await asyncio.sleep(SAMPLE_SECONDS)
+
+    def _log_status(self, rate: float) -> None:
+        joined = ("waiting", "overdue", "expired", "unmatched") if self.config.joins else ()
+        fields = {
+            "predictions_per_second": round(rate, 1),
+            "predictions": self.predictions,
+            "flagged": self.flagged,
+            "dead_letters": self.dead_letters.total(),
+            "skipped": self.decoder.skipped,
+            "lag": self._behind,
+            "window": self.total("size"),
+            **{name: self.total(name) for name in ("learned", *joined)},
+        }
+        line = " ".join(f"{name}={value}" for name, value in fields.items())
+        log.info("%s: %s", self.why_unready or "status", line, extra={"fields": fields})
+
+
+def _sample(shards: Sequence[Shard]) -> tuple[list[Stats], list[DriftEvent]]:
+    events = [event for shard in shards for event in shard.engine.take_drift_events()]
+    return [shard.engine.stats() for shard in shards], events
+
+
+def _log_drift(event: DriftEvent) -> None:
+    log.warning(
+        "drift%s after %d samples: the horizon fell to %d; %s",
+        "" if event.key is None else f" in {event.key!r}",
+        event.learned,
+        event.horizon,
+        f"moved most: {', '.join(event.features)}" if event.features else "only labels changed",
+        extra={"fields": {"drift": msgspec.to_builtins(event)}},
+    )

@@ -1,0 +1,78 @@
+"""The path of a query, in three stages that overlap.
+
+1. `step` decodes what was fetched, merges the partitions, and hands the result to the engine.
+2. The engine's thread applies that step to each shard.
+3. `reply` encodes the predictions and queues them with the publisher.
+
+Only once the broker has acknowledged a step's messages do its offsets appear in `delivered`, from
+where they are committed. The queues between the stages are bounded, so slow output slows reading.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Final
+
+from aiokafka import TopicPartition
+
+from stream_knn.config import Config
+from stream_knn.kafka.decoding import Decoder
+from stream_knn.kafka.feed import Cursor, Feed, Piece, take_step
+from stream_knn.kafka.health import Health, with_codec
+from stream_knn.kafka.monitor import Monitor
+from stream_knn.kafka.publisher import Publisher
+from stream_knn.kafka.replies import Replies
+from stream_knn.kafka.store import Result, Store
+
+STEPS_AHEAD: Final = 2  # one on the engine's thread, and one ready for it
+
+
+class Pipeline:
+    def __init__(
+        self, config: Config, health: Health, decoder: Decoder, store: Store, monitor: Monitor
+    ) -> None:
+        self._config, self._health, self._monitor = config, health, monitor
+        self._decoder, self._store = decoder, store
+        self.replies = Replies(config)
+        self._steps: asyncio.Queue[tuple[list[Piece], asyncio.Future[Result]]] = asyncio.Queue()
+        self._room = asyncio.Semaphore(STEPS_AHEAD)
+        self._steps_taken = self._steps_delivered = 0
+        self._progress = asyncio.Event()
+        self.delivered: dict[TopicPartition, Cursor] = {}
+
+    async def step(self, feeds: Sequence[Feed], is_current: Callable[[], bool]) -> bool:
+        """Give the engine whatever is ready. True if more may be, without another fetch."""
+        for feed in feeds:
+            if feed.rows is None and feed.fetched:
+                await self._decoder.refill(feed)
+        await self._room.acquire()
+        if not is_current() or not (step := take_step(feeds)):
+            self._room.release()
+            return False
+        self._steps_taken += 1
+        self._steps.put_nowait((step, self._store.apply(step)))
+        return any(feed.fetched for feed in feeds)
+
+    async def reply(self, publisher: Publisher) -> None:
+        while True:
+            step, applying = await self._steps.get()
+            result = await applying
+            self._room.release()
+            write = partial(self.replies.write, *result)
+            messages = await with_codec(self._config, self._health, write)
+            await publisher.put(messages, partial(self._on_delivery, step, result))
+
+    def _on_delivery(self, step: list[Piece], result: Result) -> None:
+        for piece in step:
+            if piece.advances_group:
+                self.delivered[piece.partition] = piece.cursor
+        self._steps_delivered += 1
+        self._progress.set()
+        self._monitor.count(step, result)
+
+    async def flush(self) -> None:
+        """Wait until every step taken so far is delivered."""
+        taken = self._steps_taken
+        while self._steps_delivered < taken:
+            self._progress.clear()
+            await self._progress.wait()

@@ -1,0 +1,86 @@
+"""Which topic serves which role, and which partitions feed which shard."""
+
+from collections.abc import Collection, Mapping
+
+from aiokafka import TopicPartition
+
+from stream_knn.batch import OUTCOME, QUERY, SAMPLE
+from stream_knn.config import Config
+from stream_knn.errors import ConfigError, UserError
+
+ROLE_NAMES = {QUERY: "query", SAMPLE: "sample", OUTCOME: "outcome"}
+
+
+class Routes:
+    def __init__(self, config: Config) -> None:
+        topics = config.kafka.topics
+        self._config, self.keyed = config, config.fields.key is not None
+        self.roles: dict[str, frozenset[int]] = {}
+        """The input topics, labels before queries, and the roles that each serves."""
+        given = {SAMPLE: topics.samples, OUTCOME: topics.outcomes, QUERY: topics.queries}
+        for role, topic in given.items():
+            if topic is not None:
+                self.roles[topic] = self.roles.get(topic, frozenset()) | {role}
+        self.outputs = [topics.predictions, topics.dead_letters, *[topics.keys] * self.keyed]
+        self.topics = [*self.roles, *self.outputs]
+        # Where outcomes are joined, a pipeline may have no topic of samples.
+        self.required = [
+            topic
+            for topic in self.topics
+            if topics.outcomes is None or self.roles.get(topic) != frozenset({SAMPLE})
+        ]
+
+    def check_config(self) -> None:
+        config = self._config
+        if config.when.outcome is not None and config.kafka.topics.outcomes is None:
+            raise ConfigError("when.outcome is set, so name its topic in kafka.topics.outcomes")
+        for topic in self.outputs:
+            if self.topics.count(topic) > 1:
+                raise ConfigError(f"kafka.topics: the worker writes {topic}, so name it only once")
+        for topic, roles in self.roles.items():
+            names = [ROLE_NAMES[role] for role in sorted(roles)]
+            unfiltered = [name for name in names if getattr(config.when, name) is None]
+            if len(unfiltered) > 1:
+                raise ConfigError(
+                    f"the topic {topic} serves as {' and '.join(unfiltered)}; "
+                    "tell its records apart with [when] filters"
+                )
+
+    def check_partitions(self, counts: Mapping[str, int]) -> None:
+        topics = self._config.kafka.topics
+        queries, samples = counts.get(topics.queries), counts.get(topics.samples)
+        if self.keyed and queries and samples and queries != samples:
+            raise UserError(
+                "with fields.key, samples and queries need the same number of partitions, but "
+                f"{topics.samples} has {samples} and {topics.queries} has {queries}"
+            )
+
+    def shards(self, owned: Collection[TopicPartition]) -> set[int | None]:
+        """The shards of a worker that the group gave `owned`. None is the whole model."""
+        if not self.keyed:
+            return {None}
+        return {each.partition for each in owned if each.topic == self._config.kafka.topics.queries}
+
+    def only_asks(self, topic: str) -> bool:
+        """Whether nothing on the topic is learned, held or forgotten."""
+        config = self._config
+        return self.roles[topic] == {QUERY} and not config.joins and config.when.forget is None
+
+    def feeding(
+        self, shard: int | None, owned: Collection[TopicPartition], counts: Mapping[str, int]
+    ) -> list[TopicPartition]:
+        """The partitions that a shard reads."""
+        return [
+            partition
+            for partition in self.partitions(counts)
+            if (shard in (None, partition.partition) or OUTCOME in self.roles[partition.topic])
+            and (partition in owned or not self.only_asks(partition.topic))
+        ]
+
+    def partitions(self, counts: Mapping[str, int]) -> list[TopicPartition]:
+        """Every input partition, in the order that settles ties between them."""
+        return [
+            TopicPartition(topic, number)
+            for topic in self.roles
+            for number in range(counts.get(topic, 0))
+        ]

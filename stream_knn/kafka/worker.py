@@ -1,0 +1,240 @@
+"""The worker's life: starting, following the group, saving, and stopping.
+
+`pipeline.py` is the path of a query through it.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final
+
+from aiokafka import TopicPartition
+from aiokafka.errors import KafkaError, KafkaTimeoutError, OffsetOutOfRangeError
+
+from stream_knn.config import Config
+from stream_knn.engine import warm_up
+from stream_knn.kafka.claims import Claims
+from stream_knn.kafka.cluster import Cluster
+from stream_knn.kafka.connection import (
+    CLOSE_SECONDS,
+    RETRY_SECONDS,
+    client_options,
+    finish_within,
+    reach,
+)
+from stream_knn.kafka.decoding import Decoder
+from stream_knn.kafka.feed import NEVER, Cursor
+from stream_knn.kafka.group import Group
+from stream_knn.kafka.health import PATIENCE_SECONDS, Health
+from stream_knn.kafka.inputs import Inputs
+from stream_knn.kafka.monitor import Monitor
+from stream_knn.kafka.partitioner import partitions_of
+from stream_knn.kafka.pipeline import Pipeline
+from stream_knn.kafka.publisher import Publisher
+from stream_knn.kafka.recovery import Recovery
+from stream_knn.kafka.routes import Routes
+from stream_knn.kafka.store import SETTLE_SECONDS, Store
+
+log = logging.getLogger(__name__)
+
+START_SECONDS: Final = 60.0  # for a broker that is starting beside the worker
+TICK_SECONDS: Final = 0.5  # between commits, and between looks at the cluster and the engine
+STALL_SECONDS: Final = 15.0  # a wait longer than a rebalance or a change of leader is a fault
+
+
+@dataclass(frozen=True)
+class Settings:
+    state_dir: Path
+    snapshot_seconds: float = 60.0
+    cold_start: bool = False
+    patience: float = PATIENCE_SECONDS
+
+
+class Worker:
+    """Make it inside the event loop that runs it."""
+
+    def __init__(self, config: Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self._routes = routes = Routes(config)
+        routes.check_config()
+        self._options = options = client_options(config.kafka)
+        self._health = health = Health(settings.patience)
+        self._decoder = decoder = Decoder(config, routes, health)
+        self._store = store = Store(config, settings.state_dir, self._settle)
+        self._cluster, self._inputs = Cluster(options, routes.topics), Inputs(options)
+        self._group = Group(config.name, options, self._settle)
+        self.monitor = monitor = Monitor(config, health, self._inputs, decoder, store, self._group)
+        self._recovery = Recovery(
+            config, routes, self._inputs, decoder, settings.cold_start, monitor.lost
+        )
+        self._pipeline = Pipeline(config, health, decoder, store, monitor)
+        self._publisher = Publisher(config.kafka, options, self._pipeline.replies.shrink)
+        self._tasks: list[asyncio.Task[None]] = []
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # The rebalance and the partition counts that the feeds were made for.
+        self._followed: tuple[int, dict[str, int]] | None = None
+
+    async def run(self) -> None:
+        """Work until `stop` is called or something fails. Either way, save what was learned."""
+        reading = self._spawn(self._start_and_read())
+        try:
+            await asyncio.shield(self._ended)
+        finally:
+            reading.cancel()
+            saved = await self._shut_down()
+        if not saved:
+            raise OSError(f"the last snapshot could not be written to {self._settings.state_dir}")
+
+    def stop(self) -> None:
+        if not self._ended.done():
+            self._ended.set_result(None)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Run a task whose failure ends the worker."""
+
+        def on_done(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()) and not self._ended.done():
+                self._ended.set_exception(error)
+
+        self._tasks.append(task := asyncio.create_task(work))
+        task.add_done_callback(on_done)
+        return task
+
+    async def _start_and_read(self) -> None:
+        config, routes, store = self._config, self._routes, self._store
+        if not routes.keyed:
+            store.lock_whole_model()
+            await store.hold({None})
+        await reach(config.kafka, self._options, min(START_SECONDS, self._settings.patience))
+        await self._cluster.start(routes.required)
+        routes.check_partitions(self._cluster.partitions)
+        self._spawn(self._watch())
+        await store.on_engine_thread(_load_kernels, config)
+        await asyncio.gather(self._inputs.start(), self._publisher.start())
+        if routes.keyed:
+            shards = self._cluster.partitions[config.kafka.topics.queries]
+            await store.spread_seed(shards)
+            self._decoder.claims = claims = Claims(config, self._options, self._publisher, shards)
+            await claims.start()
+            self._spawn(claims.run())
+        # Joining comes last, so that no query waits for a worker that cannot yet answer.
+        await self._group.start(routes.roles)
+        for work in (self._group.run, self._publisher.run, self.monitor.run):
+            self._spawn(work())
+        for task in (
+            self._pipeline.reply(self._publisher),
+            self._commit_often(),
+            self._save_often(),
+        ):
+            self._spawn(task)
+        await self._read()
+
+    async def _read(self) -> None:
+        busy = False
+        while True:
+            owned = await self._group.assignment()
+            try:
+                if not self._is_current():
+                    await self._follow(owned)
+                await self._inputs.poll(wait=not busy)
+            except OffsetOutOfRangeError:
+                self._followed = None
+            except (KafkaError, TimeoutError) as error:
+                if isinstance(error, KafkaError) and not _is_passing(error):
+                    raise
+                self._followed = None
+                self._health.report("reading", str(error) or "the broker does not answer")
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                self._health.report("reading", None)
+                busy = await self._pipeline.step(self._inputs.feeds, self._is_current)
+
+    def _is_current(self) -> bool:
+        present = (self._group.rebalances, self._cluster.partitions)
+        return self._followed == present and self._group.rebalancing_since is None
+
+    async def _follow(self, owned: set[TopicPartition]) -> None:
+        """Make the shards and the feeds match the group's assignment and the topics."""
+        self._followed = None
+        rebalance, counts = self._group.rebalances, self._cluster.partitions
+        self._routes.check_partitions(counts)
+        await self._pipeline.flush()
+        await self._store.hold(self._routes.shards(owned))
+        committed, delivered = await self._group.committed(owned), self._pipeline.delivered
+        feeds = await self._recovery.follow(self._store, counts, owned, committed, delivered)
+        self._pipeline.delivered = {
+            feed.partition: Cursor(feed.answer_from, None, feed.cursor.rebirths)
+            for feed in feeds
+            if feed.answer_from != NEVER
+        }
+        self._followed = rebalance, counts
+        self.monitor.follow(owned)
+
+    async def _settle(self) -> None:
+        await self._pipeline.flush()
+        await self._commit()
+
+    async def _commit(self) -> None:
+        if self._followed and self._followed[0] == self._group.rebalances:
+            delivered = self._pipeline.delivered.items()
+            await self._group.commit({partition: cursor.offset for partition, cursor in delivered})
+
+    async def _commit_often(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            await self._commit()
+
+    async def _save_often(self) -> None:
+        store, interval = self._store, self._settings.snapshot_seconds
+        while True:
+            await asyncio.sleep(min(TICK_SECONDS, interval))
+            if (due := store.unsaved(interval)) and not await store.save(due):
+                await asyncio.sleep(interval)
+            if self._routes.keyed and self.monitor.is_ready:
+                store.drop_stale_copies(max(self._cluster.partitions.values(), default=0))
+
+    async def _watch(self) -> None:
+        """Notice each way in which a client waits in silence."""
+        report = self._health.report
+        while True:
+            self.monitor.is_connected = connected = await self._cluster.refresh()
+            report("Kafka", None if connected else "no broker answers")
+            missing = [
+                each for each in self._routes.required if each not in self._cluster.partitions
+            ]
+            report("topics", f"{', '.join(missing)} no longer exists" if missing else None)
+            report("publishing", self._publisher.stalled(STALL_SECONDS))
+            starved = self._inputs.starved(STALL_SECONDS)
+            report("fetching", f"nothing comes from {starved[0].topic}" if starved else None)
+            since = self._group.rebalancing_since
+            is_stuck = since is not None and time.monotonic() - since > STALL_SECONDS
+            report("consumer group", "no partitions were assigned" if is_stuck else None)
+            self._health.check_patience()
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _shut_down(self) -> bool:
+        """Each wait on the broker has a deadline; together they come to four seconds."""
+        log.info("stopping")
+        self.monitor.is_stopping = True
+        self._store.settle_seconds = 0
+        await finish_within(SETTLE_SECONDS, self._settle())
+        saved = await self._store.save(list(self._store.shards.values()))
+        for task in self._tasks:
+            task.cancel()
+        self._store.close()
+        stops = [self._group.stop(), self._inputs.stop(), self._publisher.stop()]
+        stops += [self._decoder.claims.stop()] if self._decoder.claims else []
+        await finish_within(CLOSE_SECONDS, self._cluster.stop(), *stops)
+        return saved
+
+
+def _load_kernels(config: Config) -> None:
+    warm_up(lambda: log.info("compiling, which happens once and takes up to 20 s"), config)
+    partitions_of([b""], 1)
+
+
+def _is_passing(error: KafkaError) -> bool:
+    return bool(error.retriable) or isinstance(error, KafkaTimeoutError)

@@ -1,0 +1,142 @@
+"""The tests' own view of a broker, through a client that the worker does not use."""
+
+import time
+
+import msgpack
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, ConfigResource, NewPartitions, NewTopic
+
+WAIT_SECONDS = 60
+
+
+def wait_for(condition, seconds=WAIT_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still waiting after {seconds} s")
+        time.sleep(0.02)
+    return result
+
+
+class Client:
+    """`has_admin` is false for the embedded broker, where topics appear on first use."""
+
+    def __init__(self, address, has_admin=True):
+        self.address, self.has_admin = address, has_admin
+        self.settings = {
+            "bootstrap.servers": address,
+            "log_level": 0,
+            "reconnect.backoff.max.ms": 300,
+        }
+        self._admin = AdminClient(self.settings)
+        self._producer = None
+
+    def producer(self, **settings):
+        """Underscores in the names of `settings` stand for dots."""
+        defaults = {"enable.idempotence": True, "message.max.bytes": 8 << 20}
+        given = {name.replace("_", "."): value for name, value in settings.items()}
+        return Producer(self.settings | defaults | given)
+
+    def consumer(self, group="tests"):
+        quick = {"fetch.wait.max.ms": 20, "fetch.queue.backoff.ms": 5, "enable.auto.commit": False}
+        return Consumer(self.settings | quick | {"group.id": group})
+
+    def create(self, topics, partitions=1, settings=None):
+        if self.has_admin:
+            wanted = [NewTopic(topic, partitions, 1, config=settings or {}) for topic in topics]
+            _finish(self._admin.create_topics(wanted))
+            wait_for(lambda: all(self.partitions(topic) == partitions for topic in topics))
+
+    def delete(self, topic):
+        _finish(self._admin.delete_topics([topic]))
+        wait_for(lambda: not self.partitions(topic))
+        self._producer = None
+
+    def grow(self, topic, partitions):
+        _finish(self._admin.create_partitions([NewPartitions(topic, partitions)]))
+        wait_for(lambda: self.partitions(topic) == partitions)
+        self._producer = None
+
+    def set(self, topic, name, value):
+        _finish(self._admin.alter_configs([ConfigResource("topic", topic, {name: str(value)})]))
+
+    def drop_before(self, topic, offset):
+        """What retention does, on demand."""
+        _finish(self._admin.delete_records([TopicPartition(topic, 0, offset)]))
+
+    def partitions(self, topic):
+        return len(self._admin.list_topics(topic, timeout=WAIT_SECONDS).topics[topic].partitions)
+
+    def send(self, topic, records, **options):
+        """Publish maps as MessagePack, keyed by id; bytes as they are; (key, value) pairs too."""
+        self._producer = producer = self._producer or self.producer()
+        errors = []
+        for record in records:
+            key, value = record if isinstance(record, tuple) else (None, record)
+            if isinstance(value, dict):
+                key, value = key or value.get("id"), msgpack.packb(value)
+            while len(producer) > 50_000:
+                producer.poll(0.01)
+            producer.produce(
+                topic, value, key, on_delivery=lambda e, _: errors.append(e), **options
+            )
+        assert producer.flush(WAIT_SECONDS) == 0 and not any(errors), set(map(str, errors))
+
+    def committed(self, group, topic, partitions=1):
+        """The sum of a group's offsets on a topic."""
+        consumer = self.consumer(group)
+        try:
+            asked = [TopicPartition(topic, number) for number in range(partitions)]
+            return sum(max(0, each.offset) for each in consumer.committed(asked, WAIT_SECONDS))
+        finally:
+            consumer.close()
+
+    def commit(self, group, topic, offset):
+        """Move the offset of a group, as soon as it has no members."""
+        consumer = self.consumer(group)
+
+        def attempt():
+            try:
+                return consumer.commit(
+                    offsets=[TopicPartition(topic, 0, offset)], asynchronous=False
+                )
+            except KafkaException:
+                return None
+
+        wait_for(attempt)
+        consumer.close()
+
+    def reader(self, topic, decode=msgpack.unpackb):
+        return Reader(self, topic, decode)
+
+
+class Reader:
+    """Collects a whole topic."""
+
+    def __init__(self, client, topic, decode):
+        self._consumer, self._decode = client.consumer(), decode
+        if not client.has_admin:
+            client.producer().list_topics(topic, timeout=WAIT_SECONDS)
+        numbers = range(client.partitions(topic))
+        self._consumer.assign([TopicPartition(topic, n, OFFSET_BEGINNING) for n in numbers])
+        self.messages, self.values = [], []
+        self.first = {}
+        """For each id, the first value that had it."""
+
+    def poll(self):
+        while batch := self._consumer.consume(10_000, 0):
+            for message in batch:
+                if not message.error():
+                    self.messages.append(message)
+                    if self._decode:
+                        self.values.append(value := self._decode(message.value()))
+                        self.first.setdefault(value["id"], value)
+        return self
+
+    def close(self):
+        self._consumer.close()
+
+
+def _finish(futures):
+    for future in futures.values():
+        future.result(WAIT_SECONDS)

@@ -1,0 +1,207 @@
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stream_knn.errors import ConfigError, UserError
+from stream_knn.state_folder import WHOLE_MODEL, Slot
+from tests.brokers.service import command
+from tests.kafka.configs import JOINED, LINE, START, ids, queries, samples, window, window_once
+from tests.kafka.orders import DAY, ORDERS, outcomes_of, queries_of, synthetic_orders, write_csv
+
+pytestmark = pytest.mark.usefixtures("kafka")
+
+
+async def learn(service, records, **settings):
+    """Run a worker until it has read `records`, and return its next answer."""
+    service.send("samples", records)
+    async with service.worker(**settings):
+        return await service.ask({"x": 0})
+
+
+def test_a_worker_killed_at_random_gives_the_predictions_of_one_never_killed(service):
+    rows = synthetic_orders(40_000)
+
+    def run(index, kills):
+        orders, chance = service(ORDERS | {"model": {"index": index}}), random.Random(index)
+        orders.send("outcomes", outcomes_of(rows))
+        orders.send("queries", queries_of(rows))
+        resumed_from = []
+        for rewinds in kills:
+            worker = orders.spawn("--snapshot-every", "0.02")
+            goal = len(orders.read().first) + chance.randrange(1000, 4000)
+            previous = orders.state / "model.previous.snapshot"
+            worker.until(lambda: len(orders.read().first) > goal and previous.exists())  # noqa: B023
+            worker.kill()
+            worker.wait()
+            answered = len(orders.read().first)
+            cursors = Slot(orders.state, WHOLE_MODEL).load()["cursors"]
+            saved = next(at for topic, _, at, *_ in cursors if topic == orders.topics.queries)
+            # The group's offset goes behind the snapshot, or as far ahead of it as is true.
+            committed = saved // 2 if rewinds else answered
+            orders.client.commit(orders.name, orders.topics.queries, committed)
+            resumed_from.append(saved)
+        worker = orders.spawn()
+        worker.until(lambda: len(orders.read().first) == len(rows))
+        worker.stop()
+        assert all(0 < offset < len(rows) for offset in resumed_from)
+        return orders.read().first
+
+    with ThreadPoolExecutor() as pool:
+        killed = {index: pool.submit(run, index, [False, True]) for index in ("exact", "hnsw")}
+        for index, outcome in killed.items():
+            expected = run(index, [])
+            assert [id for id in expected if outcome.result()[id] != expected[id]] == []
+
+
+async def test_a_restart_answers_nothing_twice_and_needs_no_topic_history(service):
+    line = service(LINE)
+    line.send("samples", [b"garbage"])
+    await learn(line, samples(range(5)))
+    line.client.drop_before(line.topics.samples, 6)
+
+    answer = await learn(line, samples([5]))
+
+    assert window(answer).keys() == set(ids(samples(range(6))))
+    assert (len(line.read().messages), len(line.read("dead_letters").messages)) == (2, 1)
+
+
+async def test_without_a_snapshot_the_window_is_rebuilt_and_the_forgotten_stay_so(service):
+    line = service(LINE)
+    before = await learn(line, [*samples(range(3)), ("s1", None)])
+    shutil.rmtree(line.state)
+    after = await learn(line, [])
+    assert window(before) == window(after) == {"s0": "a", "s2": "a"}
+    assert len(line.read().messages) == 2
+
+
+@pytest.mark.parametrize("role", ["samples", "outcomes"])
+async def test_forgetting_reaches_every_file_while_the_worker_runs(service, role):
+    def on_disk(text):
+        try:
+            return any(text in path.read_bytes() for path in line.state.iterdir())
+        except FileNotFoundError:
+            return True
+
+    line = service(JOINED | {"model": LINE["model"] | {"index": "hnsw"}})
+    line.send("queries", [{"id": "private-query", "x": 1}])
+    await learn(line, [{"id": "private-sample", "x": 1, "y": "a"}])
+    await learn(line, samples([2]))
+    assert on_disk(b"private-sample") and on_disk(b"private-query")
+
+    async with line.worker(snapshot_seconds=0.2):
+        line.send(role, [("private-sample", None), ("private-query", None)])
+        await line.until(lambda: not on_disk(b"private-"))
+    assert window(await learn(line, [])) == {"s2": "a"}
+
+
+async def test_a_damaged_snapshot_falls_back_to_the_one_before(service, caplog):
+    line = service(LINE)
+    await learn(line, samples([1]))
+    await learn(line, samples([2]))
+    line.client.drop_before(line.topics.samples, 1)
+    current = line.state / "model.snapshot"
+    current.write_bytes(current.read_bytes()[:-9])
+
+    answer = await learn(line, [])
+
+    assert (window(answer).keys(), answer["window"]["learned"]) == ({"s1", "s2"}, 2)
+    assert "model.snapshot is damaged" in caplog.text and "falling back" in caplog.text
+
+
+async def test_with_every_snapshot_damaged_only_whole_topics_may_stand_in(service):
+    line = service(LINE)
+    await learn(line, samples([1, 2]))
+    (line.state / "model.snapshot").write_bytes(b"")
+    assert window(await learn(line, [])).keys() == {"s1", "s2"}
+
+    (line.state / "model.snapshot").write_bytes(b"")
+    line.client.drop_before(line.topics.samples, 1)
+    with pytest.raises(UserError, match="no snapshot is usable"):
+        await learn(line, [])
+
+
+async def test_a_cold_start_is_refused_while_dropped_queries_could_be_waiting(service):
+    line = service(JOINED | {"join": {"max_age": "10d"}})
+    line.send("queries", [{"id": f"q{n}", "x": n, "time": START + n * DAY} for n in range(30)])
+    line.client.drop_before(line.topics.queries, 5)
+    async with line.worker(line.folder / "long enough"):
+        await line.answers(["q29"])
+
+    line.client.drop_before(line.topics.queries, 25)
+    refusal = command("run", line.path, "--state-dir", line.state)
+    assert refusal.returncode == 2
+    assert "--save-state" in refusal.stderr and "--cold-start" in refusal.stderr
+    assert not list(line.state.glob("*.snapshot"))
+    await learn(line, [], cold_start=True)
+
+
+async def test_a_config_change_keeps_the_window_or_leaves_the_snapshot_intact(service):
+    line = service(LINE | {"features": {"x": "number", "z": "number"}})
+    await learn(line, samples(range(5), z=1))
+    line.client.drop_before(line.topics.samples, 5)
+    saved = (line.state / "model.snapshot").read_bytes()
+
+    line.configure(features={"x": "number", "added": "number"})
+    with pytest.raises(ConfigError, match=r"features\.added"):
+        await learn(line, [])
+    assert (line.state / "model.snapshot").read_bytes() == saved
+
+    line.configure(features={"x": "number"}, model=LINE["model"] | {"k": 2})
+    assert list(window(await learn(line, []))) == ["s0", "s1"]
+
+
+async def test_a_state_folder_serves_one_worker_of_one_model(service):
+    line, other = service(LINE), service(LINE)
+    async with line.worker():
+        await line.ask({"x": 0})
+        second = command("run", line.path, "--state-dir", line.state)
+    assert second.returncode == 2 and "another worker" in second.stderr
+    with pytest.raises(ConfigError, match=f"state of '{line.name}'"):
+        await learn(other, [], state=line.state)
+
+
+async def test_a_replica_starts_from_a_copy_of_a_snapshot(service):
+    line = service(LINE)
+    await learn(line, samples(range(3)))
+    line.client.drop_before(line.topics.samples, 3)
+    (copy := line.folder / "replica").mkdir()
+    shutil.copy(line.state / "model.snapshot", copy)
+    assert len(window(await learn(line, samples([3]), state=copy))) == 4
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("first_day", [3, 20])
+async def test_a_warm_start_knows_the_history_and_its_open_orders(
+    service, caplog, keyed, first_day
+):
+    line = service(JOINED | {"fields": {"key": "shop"} if keyed else {}}, partitions=2)
+    history = [
+        {"id": f"o{day}", "shop": "a", "x": day, "time": START + day * DAY} for day in range(6)
+    ]
+    labels = [{"id": o["id"], "y": "old", "label_time": o["time"] + 60} for o in history[:5]]
+    rows = [*(o | label for o, label in zip(history, labels, strict=False)), history[5]]
+    file = write_csv(line.folder / "history.csv", rows)
+    assert command("replay", line.path, file, "--save-state", line.state).returncode == 0
+
+    line.send("queries", history[first_day:], partition=1)
+    closing = {"id": "o5", "y": "new", "label_time": START + 20 * DAY}
+    line.send("outcomes", [*labels[first_day:], closing], partition=0)
+    line.send("queries", queries([0], shop="a", time=START + 21 * DAY), partition=1)
+    async with line.worker():
+        (answer,) = await line.answers(["q0"])
+
+    assert window(answer) == {f"o{day}": "old" for day in range(5)} | {"o5": "new"}
+    assert answer["window"]["learned"] == 6
+    assert ("gap: the saved history ends" in caplog.text) == (first_day == 20)
+
+
+async def test_an_outcome_finds_a_query_that_was_asked_before_the_restart(service):
+    line = service(JOINED)
+    line.send("queries", queries([7]))
+    await learn(line, [])
+    line.client.drop_before(line.topics.queries, 2)
+    line.send("outcomes", [{"id": "q7", "y": "b"}])
+    async with line.worker():
+        await window_once(line, lambda found: found == {"q7": "b"})
