@@ -42,7 +42,7 @@ class Model:
         self._asked = 0
         self._buffer, self._waiting = Batch.blank(self.config, _WAITING_ROWS, SAMPLE), 0
         self._heads = [self._buffer.take(slice(rows)) for rows in range(_WAITING_ROWS + 1)]
-        # The engine limits classes and keys, so a new one goes to it at once, to be refused at once.
+        # The engine limits classes and keys, so a new one goes to it at once, for its verdict.
         limited = [self._buffer.keys, *self._buffer.labels]
         self._accepted: list[tuple[Any, set[str | None]]] = [
             (column, {None}) for column in limited if column is not None and column.dtype == object
@@ -91,7 +91,7 @@ class Model:
         return self._flush(own=row).to_list()[0]
 
     def learn_many(self, table: Any) -> None:
-        """Learn a table's rows in order, as `learn_one` would. Those with no target are left out."""
+        """Learn a table's rows in order, as `learn_one` would. Those with no target are skipped."""
         batch = table_batch(self._layout, table, SAMPLE)
         batch = batch.take(rows := np.flatnonzero(batch.roles != SKIP))
         name_unnamed(batch, self._name_sample)

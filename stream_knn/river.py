@@ -31,7 +31,7 @@ class _Adapter(base.Estimator):
         self.weights, self.metric, self.scale = weights, metric, scale
         self._model: Model | None = None
         self._kinds: dict[str, str] = {}
-        # A model's features are fixed, while River's may grow, so it is then built again from these.
+        # A model's features are fixed, while River's may grow, so it is then rebuilt from these.
         self._window: deque[dict[str, Any]] = deque(maxlen=window_size)
         self._since_built = 0
 
@@ -41,7 +41,9 @@ class _Adapter(base.Estimator):
             kinds = {name: _kind_of(value) for name, value in record.items()}
             self._kinds = kinds | self._kinds
         known = 0 if self._model is None else len(self._model.config.features)
-        if len(self._kinds) > known and self._since_built >= int(_REBUILD_SHARE * len(self._window)):
+        if len(self._kinds) > known and self._since_built >= int(
+            _REBUILD_SHARE * len(self._window)
+        ):
             self._build()
         if self._model is not None:
             record[_TARGET] = y
@@ -51,13 +53,14 @@ class _Adapter(base.Estimator):
 
     def _build(self) -> None:
         settings = {"adaptive": self.n_neighbors is None, "k": self.n_neighbors}
-        features = {name: {"kind": kind, "invalid": "error"} for name, kind in sorted(self._kinds.items())}
+        features = dict(sorted(self._kinds.items()))
         self._model = Model.from_config(
             {
                 "features": features,
                 "targets": {_TARGET: self._kind},
                 "window": {"size": self.window_size},
-                "model": settings | {"weights": self.weights, "metric": self.metric, "scale": self.scale},
+                "model": settings
+                | {"weights": self.weights, "metric": self.metric, "scale": self.scale},
             }
         )
         self._since_built = 0

@@ -43,7 +43,7 @@ def _on_scores(
         if not target.scored:
             yield f"{name}: nothing was scored, because no query after the warm-up has an outcome."
         elif target.scored < _FEW:
-            yield f"{name}: only {target.scored:,} predictions were scored, so the figures are rough."
+            yield f"{name}: only {target.scored:,} predictions were scored; figures are rough."
         if target.kind == "deadline" and overdue and timeline.labels < timeline.queries:
             yield (
                 f"{name}: items that never got an outcome are learned as late once overdue, but "

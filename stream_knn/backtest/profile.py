@@ -60,7 +60,9 @@ def words_of(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name))).lower()
 
 
-def profile_file(path: Path, targets: list[str]) -> tuple[dict[str, Profile], list[str], bool | None]:
+def profile_file(
+    path: Path, targets: list[str]
+) -> tuple[dict[str, Profile], list[str], bool | None]:
     """The columns, the targets as the file spells them, and whether its dates put the day first."""
     source = open_source(path, targets, changes=False)
     places = [locate(target, source.names) for target in targets]
@@ -71,7 +73,9 @@ def profile_file(path: Path, targets: list[str]) -> tuple[dict[str, Profile], li
     if not columns[names[0]]:
         raise UserError(f"{path}: the file has no data rows")
     dates = [name for name in names if _is_date_column(columns[name])]
-    day_first = find_day_order((chunk.columns for chunk in source.chunks(dates)), dates) if dates else None
+    day_first = (
+        find_day_order((chunk.columns for chunk in source.chunks(dates)), dates) if dates else None
+    )
     rule = Time(day_first=day_first)
     profiles = {name: _profile(name, column, rule) for name, column in columns.items()}
     return profiles, [source.names[place[0]] for place in places if place], day_first

@@ -49,14 +49,21 @@ def propose(path: Path, target_names: list[str]) -> str:
     if not any(entry.active for entry in features):
         causes = "".join(f"\n  {entry.name}: {entry.remark}" for entry in features)
         raise UserError(f"{path}: no column can serve as a feature{causes}")
-    return "\n\n".join(
-        [
-            _comment(f"Proposed for {path.name}. Check it, then run: stream-knn replay CONFIG FILE"),
-            _section("features", "Keep only what is known when a prediction is needed.", features),
-            _section("targets", "What to predict.", answers),
-            _section("fields", "Which columns hold ids and times.", _fields(fields, day_first)),
-        ]
-    ) + "\n"
+    return (
+        "\n\n".join(
+            [
+                _comment(
+                    f"Proposed for {path.name}. Check it, then run: stream-knn replay CONFIG FILE"
+                ),
+                _section(
+                    "features", "Keep only what is known when a prediction is needed.", features
+                ),
+                _section("targets", "What to predict.", answers),
+                _section("fields", "Which columns hold ids and times.", _fields(fields, day_first)),
+            ]
+        )
+        + "\n"
+    )
 
 
 def _target(target: Profile, fields: dict[str, Profile]) -> Entry:
@@ -70,7 +77,10 @@ def _target(target: Profile, fields: dict[str, Profile]) -> Entry:
         fields["label_time"] = target
         setting, remark = _duration(fields["time"], target), "days until that time"
     elif grace := _deadline(target, fields):
-        setting, remark = grace, "it equals label_time > due_time; overdue items are learned at once"
+        setting, remark = (
+            grace,
+            "it equals label_time > due_time; overdue items are learned at once",
+        )
     elif target.kind == "number" and (not target.whole or target.distinct > _MOST_NUMERIC_CLASSES):
         setting, remark = {"kind": "number"}, _range(target)
     elif target.distinct > _MOST_CLASSES:
@@ -101,7 +111,10 @@ def _features(
     leaks = {}
     for name, column in columns.items():
         for target, answer in targets if entries[name].active else ():
-            is_class = isinstance(answer.setting, dict) and answer.setting["kind"] in ("class", "deadline")
+            is_class = isinstance(answer.setting, dict) and answer.setting["kind"] in (
+                "class",
+                "deadline",
+            )
             if cause := leak(column, target, is_class, waits):
                 leaks[name] = f"may leak: {cause}"
     others = any(entry.active and name not in leaks for name, entry in entries.items())
@@ -174,7 +187,9 @@ def _time_features(fields: dict[str, Profile], others: bool) -> list[Entry]:
     if (start := fields.get("time")) is None:
         return []
     entries = [
-        Entry(f"{kind}_of_time", {"kind": kind, "zone": "UTC"}, "optional; set your zone", not others)
+        Entry(
+            f"{kind}_of_time", {"kind": kind, "zone": "UTC"}, "optional; set your zone", not others
+        )
         for kind in ("hour", "weekday")
     ]
     if due := fields.get("due_time"):
@@ -186,11 +201,16 @@ def _fields(fields: dict[str, Profile], day_first: bool | None) -> list[Entry]:
     meanings = {
         "id": ("names an item", "none found, so rows are numbered"),
         "time": ("when an item is to be scored", "none found, so rows are taken in file order"),
-        "label_time": ("when its outcome became known", "none found; instant labels flatter a backtest"),
+        "label_time": (
+            "when its outcome became known",
+            "none found; instant labels flatter a backtest",
+        ),
         "due_time": ("when its outcome is due", ""),
     }
     entries = [
-        Entry(role, fields[role].name, found) if role in fields else Entry(role, None, absent, False)
+        Entry(role, fields[role].name, found)
+        if role in fields
+        else Entry(role, None, absent, False)
         for role, (found, absent) in meanings.items()
         if role in fields or absent
     ]

@@ -5,7 +5,7 @@ from typing import Final
 
 import numpy as np
 
-from stream_knn.batch import QUERY, Array, Batch, category_code
+from stream_knn.batch import FORGET, QUERY, Array, Batch, category_code
 from stream_knn.config import Config
 from stream_knn.config.base import SECONDS
 from stream_knn.records.layout import batch_of
@@ -80,7 +80,7 @@ class Matcher:
         first_start = _per_item(item[::-1], np.where(asks[:, None], own_starts, np.nan)[::-1])[item]
         batch.starts = np.where(np.isnan(first_start), own_starts, first_start)
         truth = self._truth.of(batch)
-        truth[asks] = np.nan
+        truth[asks | (batch.roles == FORGET)] = np.nan
         truth[asks] = _per_item(item, truth)[item[asks]]
         return [keys, rows, truth, *columns]
 

@@ -12,6 +12,7 @@ import typer
 from stream_knn.errors import UserError
 
 if TYPE_CHECKING:
+    from stream_knn.config import Config
     from stream_knn.prediction import Predictions
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ def replay(
     _check_outputs([config, file], [predictions, report])
     if save_state is not None:
         check_seedable(save_state)
-    _load_kernels()
+    _load_kernels(settings)
     with _prediction_writer(predictions) as write, progress_bar() as progress:
         backtest = run_backtest(settings, file, on_predictions=write, on_progress=progress)
     log_problems(backtest.summary.problems)
@@ -89,7 +90,7 @@ def condense(
 
     settings = load_config(config)
     _check_outputs([config, file], [out])
-    _load_kernels()
+    _load_kernels(settings)
     result = shrink(settings, file, out)
     log_problems(result.problems)
     print(f"Kept {result.kept:,} of {result.samples:,} samples.")
@@ -100,10 +101,10 @@ def log_problems(problems: Iterable[object]) -> None:
         log.warning("rejected %s", problem)
 
 
-def _load_kernels() -> None:
+def _load_kernels(config: "Config") -> None:
     from stream_knn.engine import warm_up
 
-    warm_up(lambda: log.info("compiling the kernels; later runs will start at once"))
+    warm_up(lambda: log.info("compiling the kernels; later runs will start at once"), config)
 
 
 def _check_outputs(inputs: list[Path], outputs: list[Path | None]) -> None:

@@ -14,9 +14,9 @@ import msgspec
 
 from stream_knn.config import Config
 from stream_knn.errors import ConfigError
-from stream_knn.records import debezium
 from stream_knn.records.codecs import RegistryUnavailable
-from stream_knn.records.layout import ROLES, Layout, sent_fields
+from stream_knn.records.layout import Layout
+from stream_knn.records.sending import ROLES, sent_fields
 from stream_knn.records.values import Number, Rule, Vector
 
 try:
@@ -99,7 +99,7 @@ class AvroDecoder:
 
 
 class AvroEncoder:
-    """Writes to one of `[kafka.topics]`, registering its schema under `<topic>-value` on first use."""
+    """Writes for one of `[kafka.topics]`, and registers its schema as `<topic>-value`."""
 
     def __init__(self, config: Config, topic: str) -> None:
         self._registry, self._nests = _Registry(config), topic in ROLES
@@ -128,7 +128,7 @@ def _topic_schema(config: Config, topic: str) -> Any:
     row = _record_schema("Record", _nest(fields))
     if config.kafka.envelope != "debezium":
         return row
-    sides = [_optional(side, kind) for side, kind in zip(debezium.SIDES, (row, "Record"), strict=True)]
+    sides = [_optional("before", row), _optional("after", "Record")]
     return {"type": "record", "name": "Change", "fields": [_optional("op", "string"), *sides]}
 
 

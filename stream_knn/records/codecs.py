@@ -15,7 +15,7 @@ UNDECODABLE: Final = (ValueError, TypeError, OverflowError, RecursionError, msgs
 
 
 class RegistryUnavailable(ConnectionError):
-    """The schema registry gave no answer. The messages are not at fault: try the same call again."""
+    """The schema registry gave no answer. The messages are not at fault: repeat the call."""
 
 
 def encoder(config: Config, topic: str = "predictions") -> Callable[[object], bytes]:

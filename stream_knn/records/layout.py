@@ -104,7 +104,7 @@ class Layout:
         return self._add(named or name, rule, used, needed, optional=not named, **rest)
 
     def _is_plain_column(self, name: str) -> bool:
-        """Whether the config reads this field as no time: `time` may well be "lunch" or "dinner"."""
+        """Whether the config reads this field as no time: `time` may be "lunch" or "dinner"."""
         columns: list[Feature | Target] = [*self.config.features.values()]
         return any(
             each.field and fold(each.field) == name and each.kind not in ("hour", "weekday")

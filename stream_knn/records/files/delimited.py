@@ -89,7 +89,9 @@ class Delimited:
                     column_names=names,
                 ),
                 csv.ParseOptions(
-                    self._header.separator, newlines_in_values=True, invalid_row_handler=set_aside
+                    delimiter=self._header.separator,
+                    newlines_in_values=True,
+                    invalid_row_handler=set_aside,
                 ),
                 csv.ConvertOptions(
                     column_types=dict.fromkeys(names, pa.string()),

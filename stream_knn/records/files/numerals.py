@@ -9,7 +9,8 @@ _SPACES: Final = " \u00a0\u202f'\u2019"
 _OTHER: Final = {".": ",", ",": "."}
 # A number with either mark as its decimal one. Only a number such as 1,234 fits both.
 _PATTERNS: Final = {
-    decimal: rf"^[+-]?([1-9]\d{{0,2}}([{group}{_SPACES}]\d{{3}})+|\d*)([{decimal}]\d+)?([eE][+-]?\d+)?$"
+    decimal: rf"^[+-]?([1-9]\d{{0,2}}([{group}{_SPACES}]\d{{3}})+|\d*)"
+    rf"([{decimal}]\d+)?([eE][+-]?\d+)?$"
     for decimal, group in _OTHER.items()
 }
 
