@@ -1,6 +1,7 @@
 """The way of a batch: numbering, the clock, the join, then each key's model."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,9 @@ class Engine:
         if refused := self._names.admit(batch):
             kept = np.delete(np.arange(len(batch)), [each.row for each in refused])
             batch = batch.take(kept)
+        if len(self._learners) < len(self._names.keys):
+            new_keys = islice(self._names.keys, len(self._learners), None)
+            self._learners += [Learner(plan, key) for key in new_keys]
         events, answered = self._stamp(batch)
         model, layout = self.config.model, plan.layout
         answers = Answers(len(answered), model.listed, len(layout.names), plan.class_counts)
@@ -96,8 +100,6 @@ class Engine:
         if not self.config.fields.key:
             self._blank.process(events, ids, answers)
             return
-        while len(self._learners) < len(self._names.keys):
-            self._learners.append(Learner(self._plan))
         rows, models = self._directory.route(events.marks)
         events, ids = events.take(rows), ids[rows]
         edges = np.flatnonzero(np.diff(models, prepend=NONE - 1, append=NONE - 1)).tolist()
@@ -117,7 +119,8 @@ class Engine:
     def feature_weights(self, key: str | None = None) -> dict[str, float]:
         """What multiplies each feature's scaled difference: the config's weight times the learned."""
         learner = self._learners[self._names.keys[key]] if key in self._names.keys else self._blank
-        return dict(zip(self.config.features, learner.feature_weights().tolist(), strict=True))
+        weights = self._plan.layout.weights * learner.estimator.gains
+        return dict(zip(self.config.features, weights.tolist(), strict=True))
 
     def take_drift_events(self) -> list[DriftEvent]:
         """The drift events since the last call; only the newest, if there were very many."""
@@ -139,13 +142,14 @@ class Engine:
             too_old=tally[ledger.TOO_OLD],
             untuned=tally[ledger.UNTUNED],
             models=len(self._learners),
-            horizon=sum(each.horizon for each in learners) // len(learners),
+            horizon=sum(each.estimator.horizon(each.window.live) for each in learners)
+            // len(learners),
             waiting=self._join.waiting if self._join else 0,
             early=join[pairing.EARLY_COUNT],
             overdue=join[pairing.OVERDUE],
             expired=join[pairing.EXPIRED],
             unmatched=join[pairing.UNMATCHED],
-            drift_events=sum(each.drift_events for each in learners),
+            drift_events=sum(each.estimator.drift_events for each in learners),
             recall=min(recalls, default=None),
             index=max(each.index.name for each in learners),
             clock=self._clock if self._clock > -np.inf else None,
@@ -181,7 +185,7 @@ class Engine:
         engine._clock = state["clock"]
         engine._names.keys = _numbered(state["keys"])
         if engine.config.fields.key:
-            engine._learners = [Learner(plan) for _ in state["learners"]]
+            engine._learners = [Learner(plan, key) for key in engine._names.keys]
         for learner, each in zip(engine._learners, state["learners"], strict=True):
             learner.restore(each)
         if engine._join and state["join"]:

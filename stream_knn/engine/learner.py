@@ -11,13 +11,14 @@ import numpy as np
 
 from stream_knn.batch import SAMPLE, Array
 from stream_knn.engine import ledger
+from stream_knn.engine.adaptive.estimator import Adaptive
 from stream_knn.engine.answers import Answers
 from stream_knn.engine.estimator import Estimator
 from stream_knn.engine.events import CLOCK, ID, MOMENT, ROLE, TIME, Events
 from stream_knn.engine.plan import CUT_EVERY, Plan
 from stream_knn.engine.support import NEAREST, REFERENCE, report
 from stream_knn.engine.textbook import Textbook
-from stream_knn.features.geometry import build_geometry, unit_weights
+from stream_knn.features.geometry import find_units
 from stream_knn.features.scales import Scales, estimate_scales
 from stream_knn.index.choice import choose_index
 from stream_knn.index.exact import ExactIndex
@@ -36,7 +37,7 @@ AUDITED_VALUES_PER_QUERY = 16384
 
 
 class Learner:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, key: str | None = None) -> None:
         self.plan = plan
         config, layout = plan.config, plan.layout
         self.window = Window(layout, len(config.targets))
@@ -56,7 +57,7 @@ class Learner:
         self._needed = (
             min(NEAREST, config.window.size) if config.model.adaptive else config.model.listed
         )
-        self.estimator: Estimator = Textbook(plan)
+        self.estimator: Estimator = Adaptive(plan, key) if config.model.adaptive else Textbook(plan)
         self.index: Index = ExactIndex(self.window)
         self._rescale()
         self._measure()
@@ -134,9 +135,11 @@ class Learner:
             window.compact()
             self._enter_window()
             self._begin_index(self.index.name)
-        if hi < RESCALE_EVERY or hi % RESCALE_EVERY == 0:
+        if rescales := hi < RESCALE_EVERY or hi % RESCALE_EVERY == 0:
             self._rescale()
+        if self.estimator.settle(hi, int(self.tally[ledger.NEXT_CUT])) or rescales:
             self._measure()
+        if rescales:
             self._choose_index()
         self.index.settle()
 
@@ -146,13 +149,11 @@ class Learner:
 
     def _use_scales(self, scales: Scales) -> None:
         self.scales = scales
-        self._units = unit_weights(self.plan.layout, scales)
+        self._units = find_units(self.plan.layout, scales)
         self._books.features[:, ledger.IS_USUAL] = scales.usual
 
     def _measure(self) -> None:
-        layout = self.plan.layout
-        gains, directions = np.ones(len(layout.names)), np.zeros((0, layout.numbers))
-        self.geometry = build_geometry(layout, self._units, gains, directions)
+        self.geometry = self.estimator.measure(self._units, self.scales)
         self.index.measure_by(self.geometry, self.scales)
 
     def _choose_index(self) -> None:
@@ -177,15 +178,6 @@ class Learner:
         self._books = self._books._replace(table=new_table(int(self.tally[ledger.ENTRIES]) + spare))
         self.tally[ledger.ENTRIES] = self.tally[LIVE] = 0
         ledger.enter_window(self.window.rows, self._books, self.window.lo)
-
-    @property
-    def horizon(self) -> int:
-        return self.window.live
-
-    drift_events = 0
-
-    def feature_weights(self) -> Array:
-        return self.plan.layout.weights
 
     def erase(self, keys: Array) -> None:
         """Keep what is left of these forgotten samples out of every later `state`."""

@@ -17,6 +17,7 @@ from stream_knn.batch import ASK, FORGET, OUTCOME, Array
 from stream_knn.engine.events import ANSWER, CLOCK, ID, MOMENT, ROLE, TIME, Events, copy_row
 from stream_knn.index.probes import (
     FROM,
+    LEARNED_SO_FAR,
     NONE,
     OWN,
     SLOT,
@@ -159,6 +160,7 @@ def _plan(
     plan = probes.plan[at]
     plan[FROM], plan[UNTIL], plan[TICK], plan[OWN] = tally[LO], until, tally[TICKS], key
     plan[SLOT], plan[TEACHES], plan[TARGETS] = NONE, NONE, 0
+    plan[LEARNED_SO_FAR] = tally[LEARNED_COUNT]
 
 
 @inline

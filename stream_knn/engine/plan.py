@@ -1,6 +1,7 @@
 """What all of an engine's models share: the config, the classes, and scratch space."""
 
 from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,6 @@ class Plan:
             for target in config.targets.values()
         ]
         """For each class target, its classes in order of first appearance."""
-        self.note_classes()
         adaptive = config.model.adaptive
         nested = [horizon for horizon in HORIZONS if adaptive and horizon < config.window.size]
         k = ADAPTIVE_K if adaptive else config.model.listed
@@ -40,11 +40,15 @@ class Plan:
         self.probes = Probes.allocate(self.layout, capacity, (*nested, WHOLE_WINDOW), k)
         self.listing = np.empty((capacity, 1 + config.model.listed), np.int64)
         self.drift_events: deque[DriftEvent] = deque(maxlen=_MAX_DRIFT_EVENTS)
+        self.shared: dict[int, Any] = {}
+        """The adaptive estimator's scratch space, by the number of classes."""
         self.sources = np.empty(CUT_EVERY, np.int64)
         self.scratch: Array = np.empty((3, max(k, MAX_CLASSES)))
+        self.note_classes()
 
     def note_classes(self) -> None:
         """Call after `classes` has grown."""
+        self.shared.clear()
         targets = self.config.targets.values()
         self.rules = list(map(Rule.of, range(len(targets)), targets, self.classes))
         self.class_counts = [None if classes is None else len(classes) for classes in self.classes]

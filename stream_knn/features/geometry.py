@@ -36,8 +36,16 @@ class Geometry(NamedTuple):
     power: float
 
 
-def unit_weights(layout: Layout, scales: Scales) -> tuple[Array, Array, Array]:
-    """For each feature, before it is weighted: its multiplier, typical distance and discreteness.
+class Units(NamedTuple):
+    """For each feature, before any weight is applied."""
+
+    multiplier: Array
+    typical: Array
+    discrete: Array
+
+
+def find_units(layout: Layout, scales: Scales) -> Units:
+    """What makes the features' differences comparable.
 
     A constant number has no unit to scale by. It becomes discrete: any other value lies as many
     standard deviations away as it would once counted in, the root of the number of samples.
@@ -57,13 +65,11 @@ def unit_weights(layout: Layout, scales: Scales) -> tuple[Array, Array, Array]:
         multiplier = radius
     multiplier[layout.is_category] = 1.0
     typical = np.where(varies & ~discrete, math.sqrt(2) * spread * multiplier, 1.0)
-    return multiplier, typical, discrete
+    return Units(multiplier, typical, discrete)
 
 
-def build_geometry(
-    layout: Layout, units: tuple[Array, Array, Array], gains: Array, directions: Array
-) -> Geometry:
-    """Combine `unit_weights` with what was learned: `gains` for features, and `directions`."""
+def build_geometry(layout: Layout, units: Units, gains: Array, projection: Array) -> Geometry:
+    """Combine units with what was learned: `gains` for features, and a `projection`."""
     multiplier, typical, discrete = units
     gains = gains if layout.cosine else gains * layout.weights
     weight = multiplier * gains
@@ -81,9 +87,8 @@ def build_geometry(
     spans = np.ascontiguousarray(table[:, layout.is_long])
     spans[START] = layout.starts[layout.is_long]
     spans[STOP] = spans[START] + layout.widths[layout.is_long]
-    scale = np.where(discrete, 0.0, multiplier * layout.weights)[layout.owners[: layout.numbers]]
     columns = table.take(layout.owners, axis=1)
-    return Geometry(columns, spans, directions * scale, layout.flat, layout.power)
+    return Geometry(columns, spans, projection, layout.flat, layout.power)
 
 
 @inline

@@ -23,6 +23,7 @@ OWN: Final = 3
 SLOT: Final = 4  # the row of the answer, or NONE
 TEACHES: Final = 5  # the sample whose labels tune the model, or NONE
 TARGETS: Final = 6  # a bit for each target that it tunes
+LEARNED_SO_FAR: Final = 7
 NONE: Final = -1
 
 WHOLE_WINDOW: Final = 2**60  # a horizon
@@ -31,7 +32,7 @@ THREADS = min(cpu_count() or 1, 4)
 
 class Probes(NamedTuple):
     plan: Array
-    """int64 [capacity, 7]"""
+    """int64 [capacity, 8]"""
     scalars: Array
     vectors: Array
     horizons: Array
@@ -44,7 +45,7 @@ class Probes(NamedTuple):
     @classmethod
     def allocate(cls, layout: Layout, capacity: int, horizons: tuple[int, ...], k: int) -> "Probes":
         return cls(
-            np.empty((capacity, 7), np.int64),
+            np.empty((capacity, 8), np.int64),
             np.empty((capacity, len(layout.owners))),
             np.empty((capacity, len(layout.vector_owners)), np.float32),
             np.array(horizons, np.int64),

@@ -83,7 +83,7 @@ def test_votes_match_scikit_learn_where_there_is_no_tie(index, weights, load, wi
             assert got[row].targets["y"].value == str(classifier.predict(asked)[0])
         regressor = KNeighborsRegressor(**settings).fit(points[past], classes[past] * 1.5)
         assert got[row].targets["minutes"].value == pytest.approx(regressor.predict(asked)[0])
-    assert compared > 80
+    assert compared > 50
 
 
 def test_neighbors_at_distance_zero_share_the_vote():

@@ -1,0 +1,10 @@
+"""The adaptive estimator: it learns horizon, k, feature weights and calibration from the stream.
+
+- `experts`: a vote for each horizon and k, and their mixes.
+- `trend`: a small linear model, since neighbors cannot extrapolate.
+- `blend`: weighs the votes and the trend into calibrated figures.
+- `history`: the learned state as it was, so that a late label scores what was really said.
+- `metric`: the learned distance.
+- `drift`: notices when the older samples stop helping.
+- `step`: takes each probe through all of these.
+"""

@@ -1,0 +1,103 @@
+"""Weighs a few pieces of evidence into one calibrated figure.
+
+Each piece is a row of offsets from the base rate: in log-probability for a class, in units of the
+labels' spread for a number. Their coefficients are fitted by online Newton steps, held near a
+plain average until the record says otherwise. Labels that are in flight together tend to err
+together, so the longer labels take, the more evidence it takes to move.
+"""
+
+import math
+from typing import Final
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.kernel import inner
+
+AGILE: Final = 0
+STEADY: Final = 1
+TREND: Final = 2
+LEVEL: Final = 3  # the trend's recent mean: the part of it that is about the time, not the item
+BASE: Final = 4
+PIECES: Final = 5
+PLAIN: Final = (0.1, 0.55, 0.5, -0.15, 0.0)
+
+# Rows of a `fit` [PIECES + 3, PIECES], after the curvature matrix.
+COEFFICIENTS: Final = PIECES
+_GRADIENT: Final = PIECES + 1
+_COUNTS: Final = PIECES + 2  # the samples since the last step, and their mean lag
+
+_STEP_EVERY: Final = 8
+MEMORY: Final = 10_000
+STIFFNESS: Final = 5.0
+STIFFNESS_PER_LAG: Final = 3.0
+
+
+def new_fit() -> Array:
+    fit = np.zeros((PIECES + 3, PIECES))
+    fit[COEFFICIENTS] = PLAIN
+    return fit
+
+
+@inner
+def softmax(scores: Array) -> None:
+    highest, total = -np.inf, 0.0
+    for score in scores:
+        highest = max(highest, score)
+    for at in range(len(scores)):
+        scores[at] = math.exp(scores[at] - highest)
+        total += scores[at]
+    for at in range(len(scores)):
+        scores[at] /= total
+
+
+@inner
+def add_evidence(fit: Array, evidence: Array, scores: Array) -> None:
+    for piece in range(PIECES):
+        for column in range(len(scores)):
+            scores[column] += fit[COEFFICIENTS, piece] * evidence[piece, column]
+
+
+@inner
+def refit(
+    fit: Array, evidence: Array, shares: Array, residual: Array, lag: int, work: Array
+) -> None:
+    """Learn from one label. `shares` is empty for a number. `work` is scratch, as large as `fit`."""
+    means = work[0]
+    for piece in range(PIECES):
+        means[piece] = 0.0
+        for column in range(len(shares)):
+            means[piece] += shares[column] * evidence[piece, column]
+    for column in range(len(residual)):
+        share = shares[column] if len(shares) else 1.0
+        for piece in range(PIECES):
+            fit[_GRADIENT, piece] += residual[column] * evidence[piece, column]
+            offset = share * (evidence[piece, column] - means[piece])
+            for other in range(PIECES):
+                fit[piece, other] += offset * (evidence[other, column] - means[other])
+    fit[_COUNTS, 0] += 1
+    fit[_COUNTS, 1] += (lag - fit[_COUNTS, 1]) / 100
+    if fit[_COUNTS, 0] == _STEP_EVERY:
+        fit[_COUNTS, 0] = 0
+        _step(fit, STIFFNESS + STIFFNESS_PER_LAG * fit[_COUNTS, 1], work)
+
+
+@inner
+def _step(fit: Array, stiffness: float, work: Array) -> None:
+    """Solve (curvature + stiffness) * move = gradient by elimination, and move."""
+    fading, move = _STEP_EVERY / MEMORY, fit[_GRADIENT]
+    for piece in range(PIECES):
+        move[piece] -= fading * stiffness * (fit[COEFFICIENTS, piece] - PLAIN[piece])
+        for other in range(PIECES):
+            work[piece, other] = fit[piece, other] + stiffness * (piece == other)
+            fit[piece, other] *= 1 - fading
+    for pivot in range(PIECES):
+        for piece in range(PIECES):
+            if piece != pivot:
+                factor = work[piece, pivot] / work[pivot, pivot]
+                move[piece] -= factor * move[pivot]
+                for other in range(PIECES):
+                    work[piece, other] -= factor * work[pivot, other]
+    for piece in range(PIECES):
+        fit[COEFFICIENTS, piece] += move[piece] / work[piece, piece]
+        move[piece] = 0.0

@@ -1,0 +1,152 @@
+"""Owns the adaptive estimator's state, for each target of one model."""
+
+from typing import Any
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.engine.adaptive.blend import PIECES, new_fit
+from stream_knn.engine.adaptive.drift import moved_features, new_watch
+from stream_knn.engine.adaptive.experts import PER_HORIZON
+from stream_knn.engine.adaptive.history import RINGS, History, slots_for
+from stream_knn.engine.adaptive.metric import MIN_SAMPLES, Metric
+from stream_knn.engine.adaptive.step import WEIGHTS, WORK_ROWS, Skills, Work, step_all
+from stream_knn.engine.adaptive.trend import count_terms, make_basis
+from stream_knn.engine.answers import Answers
+from stream_knn.engine.estimator import Estimator
+from stream_knn.engine.plan import Plan
+from stream_knn.engine.stats import DriftEvent
+from stream_knn.features.geometry import Geometry, Units, build_geometry
+from stream_knn.features.scales import Scales
+from stream_knn.index.probes import FROM, LEARNED_SO_FAR, NONE, TEACHES
+from stream_knn.index.window import LEARNED_AT, Rows
+
+
+def _new_work(plan: Plan, columns: int) -> Work:
+    capacity, horizons, k = plan.probes.seqs.shape
+    layout, experts = plan.layout, horizons * PER_HORIZON
+    products = layout.numbers**2 * plan.config.model.projection
+    line = max(2 * len(layout.owners) + 3, experts, len(layout.names) + products)
+    return Work(
+        np.empty((experts, columns)),
+        np.empty((WORK_ROWS, columns)),
+        np.empty((horizons + 2, k)),
+        np.empty((4, line)),
+        np.empty((PIECES, PIECES)),
+        np.empty(capacity, np.int64),
+    )
+
+
+def _grown(array: Array, *shape: int) -> Array:
+    if array.shape == shape:
+        return array
+    grown = np.zeros(shape, array.dtype)
+    grown[tuple(map(slice, array.shape))] = array
+    return grown
+
+
+class Adaptive(Estimator):
+    def __init__(self, plan: Plan, key: str | None) -> None:
+        super().__init__(plan)
+        self._key = key
+        horizons, terms = len(plan.probes.horizons), count_terms(plan.layout)
+        self._histories = [
+            History(
+                np.zeros((2, WEIGHTS + terms, 1)),
+                np.zeros((2, horizons * PER_HORIZON + 3)),
+                np.array([0] * RINGS + [NONE]),
+            )
+            for _ in self.records
+        ]
+        self._skills = [
+            Skills(new_fit(), np.zeros(terms), new_watch(horizons), np.eye(horizons)[-1].copy())
+            for _ in self.records
+        ]
+        self._metric = Metric(plan.layout, plan.config.model.projection)
+        self._work: list[Work] = []
+
+    def estimate(self, rows: Rows, count: int, debuts: Array, answers: Answers) -> None:
+        for at, rule in enumerate(self.plan.rules):
+            if step_all(
+                rows,
+                self.plan.probes,
+                count,
+                rule,
+                self.records[at],
+                debuts,
+                self._histories[at],
+                self._skills[at],
+                self._basis,
+                self._geometry,
+                self._metric.gradient,
+                self._work[at],
+                answers.sheet,
+                answers.figures[at],
+            ):
+                self._report_drift(rows, self._work[at].drifts[:count])
+
+    def _report_drift(self, rows: Rows, drifts: Array) -> None:
+        probes = self.plan.probes
+        for probe in np.flatnonzero(drifts != NONE):
+            lo, seq, learned = probes.plan[probe, [FROM, TEACHES, LEARNED_SO_FAR]].tolist()
+            time = float(rows.times[seq - rows.base, LEARNED_AT])
+            moved = moved_features(self.plan.layout, rows, lo, seq)
+            horizon = int(probes.horizons[drifts[probe]])
+            event = DriftEvent(self._key, learned, time if time > -np.inf else None, horizon, moved)
+            self.plan.drift_events.append(event)
+            self.drift_events += 1
+
+    def widen(self) -> None:
+        super().widen()
+        self._work.clear()
+        for at, classes in enumerate(self.plan.class_counts):
+            history, columns = self._histories[at], max(classes or 1, 1)
+            beliefs = _grown(history.beliefs, *history.beliefs.shape[:2], columns)
+            self._histories[at] = history._replace(beliefs=beliefs)
+            if columns not in self.plan.shared:
+                self.plan.shared[columns] = _new_work(self.plan, columns)
+            self._work.append(self.plan.shared[columns])
+
+    def settle(self, samples: int, next_cut: int) -> bool:
+        slots = slots_for(next_cut)
+        for at, (beliefs, losses, saves) in enumerate(self._histories):
+            beliefs = _grown(beliefs, slots, *beliefs.shape[1:])
+            self._histories[at] = History(beliefs, _grown(losses, slots, losses.shape[1]), saves)
+        if (
+            learns := samples >= MIN_SAMPLES
+            and len(self.plan.layout.names) > 1
+            and not self.plan.layout.cosine
+        ):
+            self._metric.step()
+        return learns
+
+    def measure(self, units: Units, scales: Scales) -> Geometry:
+        layout = self.plan.layout
+        scale = np.where(units.discrete, 0.0, units.multiplier * layout.weights)
+        gains, directions = self._metric.split(scale[layout.owners[: layout.numbers]])
+        self._basis = make_basis(layout, scales)
+        self._geometry = build_geometry(layout, units, gains, directions)
+        return self._geometry
+
+    @property
+    def gains(self) -> Array:
+        return self._metric.weights
+
+    def horizon(self, size: int) -> int:
+        lengths = np.minimum(self.plan.probes.horizons, size)
+        return round(float(np.prod(lengths ** self._skills[0].horizon)))
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {
+            "histories": [[part.copy() for part in each] for each in self._histories],
+            "skills": [[part.copy() for part in each] for each in self._skills],
+            "metric": self._metric.state(),
+            "drift_events": self.drift_events,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self._histories = [History._make(map(np.array, each)) for each in state["histories"]]
+        self._skills = [Skills._make(map(np.array, each)) for each in state["skills"]]
+        self._metric.restore(state["metric"])
+        self.drift_events = state["drift_events"]

@@ -1,0 +1,112 @@
+"""The experts: for each horizon, the votes of its nearest 1, 4, 12 and 32 samples.
+
+A vote is a row of class shares or, for a number, of one mean. Nearer neighbors count for more, by
+rank, so that distances of any scale give the same vote.
+"""
+
+import math
+from typing import Final
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.engine.verdict import brier
+from stream_knn.index.probes import NONE
+from stream_knn.index.window import Rows
+from stream_knn.kernel import inner
+
+KS: Final = (1, 4, 12, 32)
+PER_HORIZON: Final = len(KS)
+# The agile mix remembers about 50 samples, so a sudden change takes over within a few dozen.
+DISCOUNT: Final = 0.98
+EAGERNESS: Final = 2.0
+# The steady mix leaves out the horizons that are hardly longer than the widest vote.
+FIRST_STEADY: Final = 2
+
+
+@inner
+def gather_labels(rows: Rows, seqs: Array, target: int, labels: Array) -> None:
+    """Write each neighbor's label, or NaN, into `labels` [horizons, k]."""
+    for horizon in range(len(seqs)):
+        for place in range(seqs.shape[1]):
+            seq = seqs[horizon, place]
+            known = seq != NONE
+            labels[horizon, place] = (
+                rows.labels[np.uint64(seq - rows.base), target] if known else np.nan
+            )
+
+
+@inner
+def cast_votes(labels: Array, is_class: bool, votes: Array) -> bool:
+    """Fill `votes` [horizons * PER_HORIZON, columns]. False if no neighbor has a label.
+
+    Adding up the running totals weighs the j-th of k neighbors by k - j. A horizon with no label
+    votes as the next longer one does.
+    """
+    columns = votes.shape[1]
+    for horizon in range(len(labels) - 1, -1, -1):
+        for each in range(PER_HORIZON):
+            vote, rank, total = votes[horizon * PER_HORIZON + each], 0, 0.0
+            vote[:] = 0.0
+            for label in labels[horizon]:
+                if label == label:
+                    weight = KS[each] - rank
+                    vote[np.uint64(label if is_class else 0)] += weight * (
+                        1.0 if is_class else label
+                    )
+                    total += weight
+                    rank += 1
+                    if rank == KS[each]:
+                        break
+            if total == 0 and horizon == len(labels) - 1:
+                return False
+            longer = votes[min((horizon + 1) * PER_HORIZON + each, len(votes) - 1)]
+            for column in range(columns):
+                vote[column] = vote[column] / total if total else longer[column]
+    return True
+
+
+@inner
+def mix_agile(votes: Array, losses: Array, mixed: Array, by_horizon: Array) -> None:
+    """Mix all votes by their recent loss, and write each horizon's share of the mix."""
+    lowest, total = np.inf, 0.0
+    for expert in range(len(votes)):
+        lowest = min(lowest, losses[expert])
+    mixed[:], by_horizon[:] = 0.0, 0.0
+    for expert in range(len(votes)):
+        behind = EAGERNESS * (losses[expert] - lowest)
+        if behind < 12:
+            weight = math.exp(-behind)
+            total += weight
+            by_horizon[expert // PER_HORIZON] += weight
+            for column in range(len(mixed)):
+                mixed[column] += weight * votes[expert, column]
+    for column in range(len(mixed)):
+        mixed[column] /= total
+    for horizon in range(len(by_horizon)):
+        by_horizon[horizon] /= total
+
+
+@inner
+def first_steady(horizons: int) -> int:
+    return min(FIRST_STEADY, horizons - 1)
+
+
+@inner
+def mix_steady(votes: Array, mixed: Array) -> None:
+    """Average the widest votes of the longer horizons. With nothing to learn, it cannot overfit."""
+    horizons = len(votes) // PER_HORIZON
+    first = first_steady(horizons)
+    mixed[:] = 0.0
+    for horizon in range(first, horizons):
+        for column in range(len(mixed)):
+            mixed[column] += votes[(horizon + 1) * PER_HORIZON - 1, column] / (horizons - first)
+
+
+@inner
+def loss_of(vote: Array, is_class: bool, truth: float, error: float) -> float:
+    """From 0 to 1. For a number, `error` is the size of an ordinary miss."""
+    if is_class:
+        return brier(vote, int(truth))
+    miss: float = abs(vote[0] - truth)
+    return miss / (miss + 3 * error) if miss else 0.0
