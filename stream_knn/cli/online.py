@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from stream_knn.cli.logs import set_up_logging
+from stream_knn.cli.offline import log_problems
 from stream_knn.errors import UserError
 
 if TYPE_CHECKING:
@@ -130,7 +131,6 @@ def send(
     bootstrap: Bootstrap = None,
 ) -> None:
     """Publish a file's rows in the order of their event times."""
-    from stream_knn.cli.summary import print_rejections
     from stream_knn.kafka import connection
     from stream_knn.kafka.send import send_outbox, topic_for
     from stream_knn.records.sending import Outbox
@@ -138,7 +138,7 @@ def send(
     config = _load(config_path, bootstrap)
     topic = topic_for(config, role.value)
     outbox = Outbox(config, file, role.value)
-    print_rejections(outbox.rejections)
+    log_problems(outbox.rejections.problems)
     sent = connection.run(send_outbox(config, role.value, outbox))
     print(f"sent {sent:,} {role.value} to {topic}")
 

@@ -54,12 +54,14 @@ class Monitor:
         self.stats: list[Stats] = []
         """One for each shard."""
         self._backlog: dict[TopicPartition, int] | None = None
+        """The offsets still to reach before the worker is first ready."""
         self._next_complaint = 0.0
 
     def follow(self, owned: Collection[TopicPartition]) -> None:
-        """Note a new assignment. Readiness waits for the backlog that the first one found."""
-        if self._backlog is None:
-            self._backlog = {feed.partition: feed.end for feed in self._inputs.feeds}
+        """Note a new assignment."""
+        if self._backlog != {}:
+            behind = [feed for feed in self._inputs.feeds if feed.cursor.offset < feed.end]
+            self._backlog = {feed.partition: feed.end for feed in behind}
         shares = Counter(partition.topic for partition in sorted(owned))
         spelled = ", ".join(f"{count} of {topic}" for topic, count in shares.items())
         log.info(
@@ -74,10 +76,7 @@ class Monitor:
             return "; ".join(f"{what}: {cause}" for what, cause in troubles.items())
         if self._backlog is None or self.store.is_restoring:
             return "starting"
-        feeds, backlog = self._inputs.feeds, self._backlog
-        if any(f.cursor.offset < min(f.end, backlog.get(f.partition, 0)) for f in feeds):
-            return "catching up"
-        return None
+        return "catching up" if self._backlog else None
 
     @property
     def is_ready(self) -> bool:
@@ -97,6 +96,8 @@ class Monitor:
         """Count a step that has just been delivered."""
         for piece in step:
             self.messages[piece.partition.topic] += len(piece.rows or ()) + len(piece.failures)
+            if self._backlog and piece.cursor.offset >= self._backlog.get(piece.partition, 0):
+                self._backlog.pop(piece.partition, None)
         for predictions, queries in result.answers:
             self.predictions += len(queries)
             stamps = np.array([query.timestamp for query in queries])

@@ -4,7 +4,14 @@ import time
 
 import msgpack
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, ConfigResource, NewPartitions, NewTopic
+from confluent_kafka.admin import (
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewPartitions,
+    NewTopic,
+)
 
 WAIT_SECONDS = 60
 
@@ -58,7 +65,9 @@ class Client:
         self._producer = None
 
     def set(self, topic, name, value):
-        _finish(self._admin.alter_configs([ConfigResource("topic", topic, {name: str(value)})]))
+        entry = ConfigEntry(name, str(value), incremental_operation=AlterConfigOpType.SET)
+        resource = ConfigResource("topic", topic, incremental_configs=[entry])
+        _finish(self._admin.incremental_alter_configs([resource]))
 
     def drop_before(self, topic, offset):
         """What retention does, on demand."""
@@ -118,7 +127,8 @@ class Reader:
         if not client.has_admin:
             client.producer().list_topics(topic, timeout=WAIT_SECONDS)
         numbers = range(client.partitions(topic))
-        self._consumer.assign([TopicPartition(topic, n, OFFSET_BEGINNING) for n in numbers])
+        self._partitions = [TopicPartition(topic, n, OFFSET_BEGINNING) for n in numbers]
+        self._consumer.assign(self._partitions)
         self.messages, self.values = [], []
         self.first = {}
         """For each id, the first value that had it."""
@@ -132,6 +142,17 @@ class Reader:
                         self.values.append(value := self._decode(message.value()))
                         self.first.setdefault(value["id"], value)
         return self
+
+    def to_end(self):
+        """Read all that the topic holds now. It must have no gaps in its offsets."""
+        size = self.size()
+        wait_for(lambda: len(self.poll().messages) >= size)
+        return self
+
+    def size(self):
+        """The number of messages in the topic, without reading them."""
+        marks = [self._consumer.get_watermark_offsets(p, WAIT_SECONDS) for p in self._partitions]
+        return sum(end - begin for begin, end in marks)
 
     def close(self):
         self._consumer.close()

@@ -48,6 +48,18 @@ def command(*arguments, cwd=None, **variables):
     )
 
 
+def fetch(port, path):
+    """The status and text of a page; the status is None while nothing listens."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(f"http://127.0.0.1:{port}{path}", timeout=10) as page:
+            return page.status, page.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+    except OSError:
+        return None, ""
+
+
 class Service:
     """`table` is a config. Its topics' names get a prefix, so that tests can share a broker."""
 
@@ -81,6 +93,9 @@ class Service:
             is_plain = role == "predictions" and self.config.kafka.format != "avro"
             self._readers[role] = self.client.reader(topic, decode if is_plain else None)
         return self._readers[role].poll()
+
+    def count(self, role="predictions"):
+        return len(self.read(role).to_end().messages)
 
     @asynccontextmanager
     async def worker(self, state=None, **settings):
@@ -148,15 +163,7 @@ class WorkerProcess(subprocess.Popen):
         return self._log.read_text()
 
     def get(self, path):
-        """The status and text of a page; the status is None while nothing listens."""
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with direct.open(f"http://127.0.0.1:{self.port}{path}", timeout=10) as page:
-                return page.status, page.read().decode()
-        except urllib.error.HTTPError as error:
-            return error.code, error.read().decode()
-        except OSError:
-            return None, ""
+        return fetch(self.port, path)
 
     def until(self, condition, seconds=PATIENCE_SECONDS):
         def checked():

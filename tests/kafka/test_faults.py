@@ -94,7 +94,7 @@ async def test_blocked_output_stops_the_reading_and_commits_nothing(service):
             lags.append(lag)
             await asyncio.sleep(1)
         assert lag > count // 2
-        assert line.client.committed(line.name, topics.queries) <= len(line.read().messages)
+        assert line.client.committed(line.name, topics.queries) <= line.count()
         line.client.set(topics.predictions, "message.timestamp.before.max.ms", 10**9)
         await line.until(lambda: len(line.read().first) == count)
 

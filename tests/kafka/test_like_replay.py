@@ -26,7 +26,7 @@ async def assert_like_replay(service, file):
         await service.until(lambda: len(service.read().values) >= len(expected))
     for found, wanted in zip(service.read().values, expected, strict=True):
         assert found == wanted
-    assert not service.read("dead_letters").messages
+    assert service.count("dead_letters") == 0
     return len(expected)
 
 

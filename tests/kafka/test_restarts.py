@@ -21,38 +21,40 @@ async def learn(service, records, **settings):
 
 
 def test_a_worker_killed_at_random_gives_the_predictions_of_one_never_killed(service):
-    rows = synthetic_orders(40_000)
+    rows = synthetic_orders(100_000)
 
     def run(index, kills):
         orders, chance = service(ORDERS | {"model": {"index": index}}), random.Random(index)
         orders.send("outcomes", outcomes_of(rows))
         orders.send("queries", queries_of(rows))
-        resumed_from = []
-        for rewinds in kills:
+        topic, slot = orders.topics.queries, Slot(orders.state, WHOLE_MODEL)
+        predictions = orders.client.reader(orders.topics.predictions, None)
+
+        def first_answers():
+            return {each.key(): each.value() for each in reversed(predictions.to_end().messages)}
+
+        for is_snapshot_ahead in kills:
+            goal = predictions.size() + chance.randrange(3000, 15_000)
             worker = orders.spawn("--snapshot-every", "0.02")
-            goal = len(orders.read().first) + chance.randrange(1000, 4000)
-            previous = orders.state / "model.previous.snapshot"
-            worker.until(lambda: len(orders.read().first) > goal and previous.exists())  # noqa: B023
+            worker.until(lambda goal=goal: predictions.size() > goal and slot.exists())
             worker.kill()
             worker.wait()
-            answered = len(orders.read().first)
-            cursors = Slot(orders.state, WHOLE_MODEL).load()["cursors"]
-            saved = next(at for topic, _, at, *_ in cursors if topic == orders.topics.queries)
-            # The group's offset goes behind the snapshot, or as far ahead of it as is true.
-            committed = saved // 2 if rewinds else answered
-            orders.client.commit(orders.name, orders.topics.queries, committed)
-            resumed_from.append(saved)
-        worker = orders.spawn()
-        worker.until(lambda: len(orders.read().first) == len(rows))
+            saved = next(at for name, _, at, *_ in slot.load()["cursors"] if name == topic)
+            answered = len(first_answers())
+            assert 0 < saved <= answered and saved < len(rows)
+            orders.client.commit(orders.name, topic, saved // 2 if is_snapshot_ahead else answered)
+        worker = orders.spawn().wait_until_ready()
         worker.stop()
-        assert all(0 < offset < len(rows) for offset in resumed_from)
-        return orders.read().first
+        answers = first_answers()
+        predictions.close()
+        assert len(answers) == len(rows)
+        return answers
 
     with ThreadPoolExecutor() as pool:
         killed = {index: pool.submit(run, index, [False, True]) for index in ("exact", "hnsw")}
         for index, outcome in killed.items():
-            expected = run(index, [])
-            assert [id for id in expected if outcome.result()[id] != expected[id]] == []
+            expected, found = run(index, []), outcome.result()
+            assert [id for id in expected if found[id] != expected[id]][-5:] == []
 
 
 async def test_a_restart_answers_nothing_twice_and_needs_no_topic_history(service):
@@ -64,7 +66,7 @@ async def test_a_restart_answers_nothing_twice_and_needs_no_topic_history(servic
     answer = await learn(line, samples([5]))
 
     assert window(answer).keys() == set(ids(samples(range(6))))
-    assert (len(line.read().messages), len(line.read("dead_letters").messages)) == (2, 1)
+    assert (line.count(), line.count("dead_letters")) == (2, 1)
 
 
 async def test_without_a_snapshot_the_window_is_rebuilt_and_the_forgotten_stay_so(service):
@@ -73,7 +75,7 @@ async def test_without_a_snapshot_the_window_is_rebuilt_and_the_forgotten_stay_s
     shutil.rmtree(line.state)
     after = await learn(line, [])
     assert window(before) == window(after) == {"s0": "a", "s2": "a"}
-    assert len(line.read().messages) == 2
+    assert line.count() == 2
 
 
 @pytest.mark.parametrize("role", ["samples", "outcomes"])

@@ -32,7 +32,7 @@ async def test_replicas_share_the_queries_and_each_learns_everything(service):
         await line.until(lambda: all(each.monitor.total("learned") == 2 for each in workers))
 
     assert [each.monitor.predictions for each in workers] == [2, 2]
-    assert (len(line.read().messages), len(line.read("dead_letters").messages)) == (4, 1)
+    assert (line.count(), line.count("dead_letters")) == (4, 1)
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -136,4 +136,4 @@ async def test_a_partition_that_moves_is_answered_from_the_groups_offset(service
             await line.answers(ids(queries(range(20))))
         line.send("queries", queries(range(20, 40)))
         await line.answers(ids(queries(range(40))))
-    assert len(line.read().messages) == len(line.read().first)
+    assert line.count() == len(line.read().first)
