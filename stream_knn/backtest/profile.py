@@ -25,7 +25,7 @@ _SAMPLE_CELLS: Final = 2_000_000
 _ROWS_LOOKED_AT: Final = 2_000_000
 # A column of numbers or times may have this many different words for "unknown", or a few typos.
 _MOST_PLACEHOLDERS: Final = 4
-_TYPO_SHARE: Final = 0.02
+_TYPO_SHARE: Final = 0.1
 # Enough values to see that a column is not of some kind, before reading all of it that way.
 _PROBE: Final = 200
 _TIME_NAME: Final = re.compile(r"\b(time|timestamp|ts|date|datetime|epoch|at|on)$")

@@ -81,7 +81,7 @@ def _target(target: Profile, fields: dict[str, Profile]) -> Entry:
             grace,
             "it equals label_time > due_time; overdue items are learned at once",
         )
-    elif target.kind == "number" and (not target.whole or target.distinct > _MOST_NUMERIC_CLASSES):
+    elif target.kind == "number" and _is_amount(target):
         setting, remark = {"kind": "number"}, _range(target)
     elif target.distinct > _MOST_CLASSES:
         raise UserError(f"{name}: has {target.distinct:,} different values, too many for classes")
@@ -89,6 +89,11 @@ def _target(target: Profile, fields: dict[str, Profile]) -> Entry:
         remark += '; if they are amounts, use "number"'
     times = [fields[role] for role in ("label_time", "due_time") if role in fields]
     return _lenient(Entry(name, setting, remark), target, *times)
+
+
+def _is_amount(target: Profile) -> bool:
+    most = min(_MOST_NUMERIC_CLASSES, max(len(target.known) / 2, 2))
+    return not target.whole or target.distinct > most
 
 
 def _deadline(target: Profile, fields: dict[str, Profile]) -> dict[str, Any] | None:

@@ -56,7 +56,7 @@ class Risks:
 
         def means(sums: Array) -> Array:
             below = np.interp(edges, np.r_[0, np.cumsum(counts)], np.r_[0, np.cumsum(sums)])
-            return np.diff(below) / edges[1]
+            return np.asarray(np.diff(below) / edges[1])
 
         return means(probabilities * counts), means(positives)
 

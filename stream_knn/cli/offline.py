@@ -3,7 +3,8 @@
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -126,8 +127,10 @@ def _prediction_writer(path: Path | None) -> Iterator[Callable[["Predictions"], 
         yield None
         return
     encode = msgspec.json.Encoder().encode_lines
-    with path.open("wb") as file:
-        yield lambda predictions: file.write(encode(predictions.to_list()))
+    with ExitStack() as stack:
+        # Opened only once there is something to write, so that a bad input destroys nothing.
+        file = cache(lambda: stack.enter_context(path.open("wb")))
+        yield lambda predictions: file().write(encode(predictions.to_list()))
 
 
 COMMANDS = [init, replay, condense]

@@ -25,6 +25,8 @@ _NEXT_UNIT: Final = 1e11
 _TICKS: Final = {"epoch_s": 1.0, "epoch_ms": 1e3, "epoch_us": 1e6, "epoch_ns": 1e9}
 # With "epoch_d", smaller numbers count days. Larger ones keep their meaning, as in Debezium.
 _MAX_DAYS: Final = 3e6
+# The years 1980 to 2100, in the days that spreadsheets count.
+_SERIAL_DATES: Final = (29220, 73051)
 _LONGEST: Final = 64
 # Two-digit years from this one are in the 1900s, as in POSIX.
 _PIVOT: Final = 69
@@ -139,9 +141,11 @@ class Time(Rule):
         if isinstance(value, bool | bytes) or seconds < _EARLIEST or seconds > _LATEST:
             raise TypeError
         if seconds < _YEAR_1980 and not self._ticks:
+            serial = _SERIAL_DATES[0] < number < _SERIAL_DATES[1]
+            remedy = "export a spreadsheet's serial dates as dates" if serial else "write ISO 8601"
             raise ValueError(
-                f"{number:.15g} is before 1980 as an epoch; write an ISO 8601 time, or name the "
-                'unit with fields.time_formats = ["epoch_s"]'
+                f"{number:.15g} is before 1980 as an epoch; {remedy}, or name the unit with "
+                'fields.time_formats = ["epoch_s"]'
             )
         return seconds
 

@@ -111,12 +111,13 @@ class Delimited:
 
 def _restore_ragged(rows: Any, ragged: deque[tuple[int, int]], done: int) -> tuple[Any, Faults]:
     """Put a blank row where each ragged one was, so that later rows keep their numbers."""
-    gaps, faults = [], {}
+    gaps: list[int] = []
+    faults = Faults()
     while ragged and ragged[0][0] <= done + len(rows) + len(gaps):
         position, cells = ragged.popleft()
         gaps.append(position - done)
         if cells:
-            faults[position - done] = f"the row has {cells} cells, not {rows.num_columns}"
+            faults[position - done] = f"expected {rows.num_columns} cells, found {cells}"
     if not gaps:
         return rows, faults
     missing = np.zeros(len(rows) + len(gaps), bool)
