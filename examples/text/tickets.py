@@ -51,7 +51,7 @@ def main(count=2000):
         texts[name] = text
     print(f"Routed {right / count:.1%} of {count:,} tickets rightly, each before its label.")
 
-    for text in ("help, my card was charged again", "what is the weather in Lisbon?"):
+    for text in ("please help my card charged again", "what is the weather in Lisbon?"):
         prediction = model.predict_one({"text": embed(text)})
         warning = f" (low support: {', '.join(prediction.reasons)})" * prediction.low_support
         print(f"\n{text!r} -> {prediction.targets['team'].value}{warning}")

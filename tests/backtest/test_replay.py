@@ -12,6 +12,8 @@ from stream_knn.records.sorting import Sorter
 from tests.records.helpers import PARCELS, backtest, configure, parcels, write_csv, write_jsonl
 
 RECORDS = parcels(1000)
+for stray in RECORDS[::100]:
+    stray["carrier"] = f"only {stray['id']}"
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +22,7 @@ def run(tmp_path_factory):
     path = write_csv(tmp_path_factory.mktemp("run") / "a.csv", RECORDS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timeline, "BATCH_EVENTS", 97)
-        answers, summary = backtest(configure(PARCELS), path)
+        answers, summary = backtest(configure(PARCELS, model={}), path)
     by_id = {record["id"]: record for record in RECORDS}
     labels = sorted((r for r in RECORDS if r["label_time"]), key=lambda r: r["label_time"])
     scored = [(each, by_id[each.id]) for each in answers[100:] if by_id[each.id]["label_time"]]
@@ -37,7 +39,7 @@ def test_class_scores_agree_with_scikit_learn(run):
     summary, answers, records, known = run
     late, actual = summary.targets["late"], [record["late"] for record in records]
     risks = {
-        "model": [each.targets["late"].probabilities["1"] for each in answers],
+        "model": [each.targets["late"].probabilities.get("1", 0) for each in answers],
         "running_rate": [np.mean([each["late"] for each in labels]) for labels in known],
         "last_label": [labels[-1]["late"] for labels in known],
     }
@@ -61,8 +63,9 @@ def test_number_scores_agree_with_scikit_learn(run):
     for name, scores in {"model": days.model, **days.baselines}.items():
         assert scores.mae == pytest.approx(metrics.mean_absolute_error(actual, values[name]))
         assert scores.rmse == pytest.approx(metrics.root_mean_squared_error(actual, values[name]))
-    lower, upper = np.transpose([each.targets["days"].interval for each in answers])
-    assert days.interval_coverage == pytest.approx(np.mean((lower <= actual) & (actual <= upper)))
+    intervals = zip((each.targets["days"].interval for each in answers), actual, strict=True)
+    held = [bounds[0] <= value <= bounds[1] for bounds, value in intervals if bounds]
+    assert days.interval_coverage == pytest.approx(np.mean(held))
 
 
 def test_errors_are_split_by_flag_and_by_category(run):
@@ -74,7 +77,7 @@ def test_errors_are_split_by_flag_and_by_category(run):
     assert late.flagged.scored == flagged.sum() > 0
     assert late.flagged.error == pytest.approx(wrong[flagged].mean())
     assert late.unflagged.error == pytest.approx(wrong[~flagged].mean())
-    assert {each.value: each.error["late"] for each in summary.categories["carrier"]} == {
+    assert {each.value: each.error["late"] for each in summary.categories["carrier"][:3]} == {
         name: pytest.approx(wrong[[record["carrier"] == name for record in records]].mean())
         for name in ("air", "rail", "road")
     }

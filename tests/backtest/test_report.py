@@ -37,9 +37,10 @@ def test_users_text_stays_text_in_a_browser(tmp_path, browser):
     assert browser.title == "Backtest of model"
     assert browser.find_elements(By.CSS_SELECTOR, "script, img, i, [src], [href]") == []
     text = browser.find_element(By.TAG_NAME, "body").text
-    for word in ("feature", "target", "value", "class1", 29):
+    for word in ("feature", "target", "value", "class1"):
         assert MARKUP.format(word) in text
     assert "<img src=y>" in text
+    assert browser.find_element(By.TAG_NAME, "h3").text.startswith(MARKUP.format(""))
     charts = browser.find_elements(By.TAG_NAME, "svg")
     assert len(charts) == 5
     assert all(chart.size["height"] > 100 for chart in charts)
