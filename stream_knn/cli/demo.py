@@ -35,7 +35,7 @@ CLEAN_UP_SECONDS: Final = 2.0
 
 def run_demo(bootstrap: str | None) -> None:
     console = Console(highlight=False, markup=False)
-    # Of the worker's log, only the notice that it is compiling matters here.
+    # The story below takes the place of the worker's status lines.
     logging.getLogger("stream_knn.kafka.monitor").setLevel(logging.ERROR)
     with ExitStack() as stack:
         address = bootstrap or stack.enter_context(embedded_broker())
@@ -44,9 +44,8 @@ def run_demo(bootstrap: str | None) -> None:
         config = load_config({**CONFIG, "name": name, "kafka": kafka})
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         console.print(
-            f"Synthetic orders go through the {'' if bootstrap else 'embedded '}broker at "
-            f"{address} to a worker on HNSW.\nEach is scored when it is placed, and learned from "
-            "days later, when it is delivered.\n"
+            f"Synthetic orders go through {bootstrap or 'an embedded broker'} to a worker on HNSW.\n"
+            "Each is scored when it is placed, and learned from when it is delivered.\n"
         )
         connection.run(_run(config, folder, console, is_ours=bootstrap is None))
     console.print("\nNext, on a file of your own: stream-knn init FILE --target COLUMN")

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from stream_knn.config import Config
     from stream_knn.kafka.worker import Settings
 
+log = logging.getLogger(__name__)
+
 STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
 # The engine's thread needs the GIL briefly between kernels, and by default waits 5 ms each time.
 SWITCH_SECONDS: Final = 0.0002
@@ -41,8 +43,13 @@ def run_worker(config: "Config", settings: "Settings", http: tuple[str, int] | N
 
     async def serve_until_stopped() -> None:
         worker = Worker(config, settings)
+
+        def stop() -> None:
+            log.info("stopping")
+            worker.stop()
+
         for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, worker.stop)
+            asyncio.get_running_loop().add_signal_handler(number, stop)
         async with AsyncExitStack() as stack:
             if http:
                 from stream_knn.kafka.metrics import serve

@@ -123,7 +123,8 @@ async def _try_broker(host: str, port: int, options: Options) -> str | None:
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
             connection = await create_conn(host, port, **settings)
-            await connection.send(MetadataRequest([]))
+            if not (await connection.send(MetadataRequest([]))).brokers:
+                raise KafkaError
     except _REFUSALS as error:
         cause = error.args[0] if error.args and isinstance(error.args[0], str) else error.message
         raise ConfigError(f"{host}:{port} refused the [kafka.sasl] login: {cause}") from None
@@ -134,7 +135,7 @@ async def _try_broker(host: str, port: int, options: Options) -> str | None:
             if isinstance(each, ssl.SSLError) and not isinstance(each, ssl.SSLEOFError):
                 raise ConfigError(f"TLS with {host}:{port} failed: {each}") from None
         if connection and options.get("sasl_mechanism") == "OAUTHBEARER":
-            # The client does not read the verdict on a token. The broker then hangs up.
+            # The client does not read the verdict on a token. The broker then serves it nothing.
             raise ConfigError(f"{host}:{port} refused the [kafka.sasl] token") from None
         if isinstance(error, (KafkaError, ConnectionResetError)):
             return "the broker hung up; do [kafka.tls] and [kafka.sasl] match its listener?"

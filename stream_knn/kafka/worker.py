@@ -217,7 +217,6 @@ class Worker:
 
     async def _shut_down(self) -> bool:
         """Each wait on the broker has a deadline; together they come to four seconds."""
-        log.info("stopping")
         self.monitor.is_stopping = True
         self._store.settle_seconds = 0
         await finish_within(SETTLE_SECONDS, self._settle())

@@ -48,7 +48,7 @@ SHARED = {"kafka": {"topics": {"queries": "events", "outcomes": "events"}}}
         (LINE | SHARED, ["send", "file.csv", "--as", "queries"], 2, "more than one role"),
         (LINE | SHARED, ["run"], 2, "[when]"),
         (LINE | {"kafka": {"sasl": {"mechanism": "PLAIN"}}}, ["topics"], 2, "SASL_USERNAME"),
-        (LINE | {"\\u001b[2J": 1}, ["topics"], 2, "unknown key \\x1b[2J"),
+        (LINE | {"window": {"\\u001b[2J": 1}}, ["topics"], 2, "unknown key window.\\x1b[2J"),
     ],
 )
 def test_a_mistake_is_named_without_a_traceback(

@@ -4,8 +4,8 @@ import json
 import tomllib
 
 import pytest
-from examples.flights.stream import write_flights
 
+from examples.flights.stream import write_flights
 from tests.brokers.service import ROOT, command
 from tests.kafka.configs import START, ids
 from tests.kafka.orders import DAY, ORDERS, outcomes_of, queries_of, synthetic_orders, write_csv

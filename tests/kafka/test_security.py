@@ -1,4 +1,4 @@
-"""TLS, mutual TLS and SASL, against real listeners. Certificates and secrets are made for the run."""
+"""TLS, mutual TLS and SASL against real listeners, with secrets made for the run."""
 
 import base64
 import json
