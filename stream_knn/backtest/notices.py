@@ -11,6 +11,8 @@ from stream_knn.records.layout import LABEL_TIME, TIME
 _FEW: Final = 200
 # A smaller gain over a baseline is not worth running a service for.
 _SLIGHT: Final = 0.02
+# A lead in AUC from which a ranking can be of use even with probabilities that are not.
+_USEFUL_RANKING: Final = 0.05
 
 
 def notices(timeline: Timeline, targets: dict[str, TargetSummary], overdue: int) -> list[str]:
@@ -66,7 +68,11 @@ def verdict(target: TargetSummary) -> str:
     best = min(losses, key=losses.__getitem__)
     measure, peer = "MAE" if target.model.brier is None else "Brier score", best.replace("_", " ")
     if own >= losses[best]:
-        return f"The model does not beat the {peer} on {measure}."
+        ranks = (target.model.auc or 0) > _USEFUL_RANKING + max(
+            each.auc or 1 for each in target.baselines.values()
+        )
+        aside = ", though it ranks items better (AUC)" * ranks
+        return f"The model does not beat the {peer} on {measure}{aside}."
     gain = 1 - own / losses[best]
     hedge = "only " if gain < _SLIGHT else ""
     return (

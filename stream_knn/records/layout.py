@@ -283,7 +283,8 @@ def batch_of(columns: Sequence[Array]) -> Batch:
 
 
 def is_blank(column: Array) -> Array:
-    blank: Array = np.equal(column, np.array(None)) if column.dtype == object else np.isnan(column)
+    """Where a column that has been read is absent. Text that is present is never empty."""
+    blank: Array = ~column.astype(bool) if column.dtype == object else np.isnan(column)
     return blank
 
 
@@ -292,10 +293,10 @@ def has_label(batch: Batch) -> Array:
     return labeled
 
 
-def name_unnamed(batch: Batch, default_id: Callable[[int], str]) -> None:
-    """Give an id, from its row, to each record that has none."""
+def name_unnamed(batch: Batch, default_id: Callable[[int], str], first: int = 0) -> None:
+    """Give each record that has no id one made from its row, counting from `first`."""
     rows = np.flatnonzero(is_blank(batch.ids))
-    batch.ids[rows] = np.fromiter(map(default_id, rows.tolist()), object, len(rows))
+    batch.ids[rows] = np.fromiter(map(default_id, (first + rows).tolist()), object, len(rows))
 
 
 def _read_column(
@@ -304,7 +305,10 @@ def _read_column(
     """Read one field of every record, adding to `faults` where a record's role depends on it."""
     if column is None and not reading.needed:
         return reading.rule.blank
-    read, causes = reading.rule.many([None] * len(roles) if column is None else column)
+    if column is None:
+        read, causes = np.full(len(roles), reading.rule.blank), Faults()
+    else:
+        read, causes = reading.rule.many(column)
     if reading.past and column is not None and np.count_nonzero(ahead := read > latest):
         for row in np.flatnonzero(ahead).tolist():
             causes[row] = f"{show(column[row])} is more than a day in the future"

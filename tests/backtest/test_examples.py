@@ -1,3 +1,4 @@
+import re
 import runpy
 import tomllib
 from pathlib import Path
@@ -38,3 +39,11 @@ def test_the_tickets_are_routed_and_a_stray_one_is_flagged(capsys):
     output = capsys.readouterr().out
     assert "charged again' -> billing\n" in output
     assert "(low support: far)" in output
+
+
+def test_the_python_page_runs():
+    page = (EXAMPLES.parent / "docs/python.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert len(blocks) == 3
+    for block in blocks:
+        exec(block, {})

@@ -63,6 +63,7 @@ def test_spellings_of_one_time_are_the_same(value):
 
 def test_a_date_is_its_midnight():
     assert Time().one("2-Jun-06") == Time().one(date(2006, 6, 2)) == seconds("2006-06-02")
+    assert Time().one("2006-06-02Z") == seconds("2006-06-02")  # Debezium's IsoDate.
 
 
 def test_milliseconds_are_not_mistaken_for_a_compact_date():

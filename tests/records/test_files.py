@@ -165,6 +165,8 @@ def test_the_day_order_may_show_only_late_in_a_file(tmp_path, monkeypatch):
         ("a.csv", "x,y\n" + "1,a\n" * 15 + "n/a,a\n", '(?s)1 of 16 rows.*invalid = "missing"'),
         ("a.csv", "time,x,y\n2024-01-01,1,a\n,1,a\n", "row 1: time: is missing"),
         ("a.csv", "x,y\n1,é\n".encode("latin-1"), "not UTF-8"),
+        ("a.csv", "x,y\n" + "1,a\n" * 50 + '"2,b\n' + "1,a\n" * 50, "quote at .*2,b.* not closed"),
+        ("a.csv", "x,y\n" + "1,a\n" * 50 + '2,"b\n' + "1,a\n" * 50, "quote at 'b' is not closed"),
         ("a.csv", "x,y", "no data rows"),
         ("a.csv", "", "empty"),
         ("a.csv.gz", gzip.compress(b"x,y\n" + b"1,a\n" * 99)[:-12], "a.csv.gz: "),

@@ -21,7 +21,7 @@ from stream_knn.records.files.numerals import Numerals
 from stream_knn.records.files.source import CHUNK_BYTES, Chunk, open_bytes, reading
 from stream_knn.records.paths import locate
 from stream_knn.records.tables import to_column
-from stream_knn.records.values import Faults
+from stream_knn.records.values import Faults, show
 
 # Enough for a few rows of the widest vectors.
 _SAMPLE_BYTES: Final = 1 << 19
@@ -51,7 +51,7 @@ class Delimited:
     def chunks(self, fields: Collection[str], numbers: Collection[str] = ()) -> Iterator[Chunk]:
         places, numerals = self._places(fields), Numerals()
         with reading(self._path):
-            for rows, faults in _mark_totals(self._rows()):
+            for rows, faults in self._check_last_row(self._rows()):
                 cells = {field: self._trim(rows.column(at)) for field, at in places.items()}
                 cells |= numerals.read({field: cells[field] for field in numbers if field in cells})
                 columns = {field: to_column(column, field) for field, column in cells.items()}
@@ -74,7 +74,11 @@ class Delimited:
         ragged: deque[tuple[int, int]] = deque()  # Position among the lines, and cells; 0 if blank.
         names = [str(at) for at in range(len(self.names))]
 
+        unclosed: list[str] = []
+
         def set_aside(row: Any) -> str:
+            if row.text.count('"') % 2 and len(row.text.splitlines()) > 1:
+                unclosed.append(row.text)
             filled = row.text.replace(self._header.separator, "").strip()
             ragged.append((row.number - self._header.lines - 1, row.actual_columns * bool(filled)))
             return "skip"
@@ -107,6 +111,33 @@ class Delimited:
             if ragged:
                 nothing = pa.RecordBatch.from_pylist([], reader.schema)
                 yield _drop_blank(*_restore_ragged(nothing, ragged, done))
+        if unclosed:
+            raise self._unclosed(unclosed[0])
+
+    def _unclosed(self, text: str) -> UserError:
+        start = show(text.splitlines()[0])
+        return UserError(
+            f"{self._path}: a quote at {start} is not closed, and hides the rows after it"
+        )
+
+    def _check_last_row(self, parts: Iterator[tuple[Any, Faults]]) -> Iterator[tuple[Any, Faults]]:
+        """The last row may sum up the others, or have swallowed them. Both would pass unseen."""
+        last = None
+        for part in parts:
+            if len(part[0]):
+                if last:
+                    yield last
+                last = part
+        if last is None:
+            return
+        rows, faults = last
+        label, end = (rows.column(at)[-1].as_py() or "" for at in (0, rows.num_columns - 1))
+        hidden = [line.count(self._header.separator) + 1 for line in end.splitlines()[1:]]
+        if hidden and set(hidden) == {rows.num_columns}:
+            raise self._unclosed(end)
+        if _TOTAL.fullmatch(label.strip()) and pc.equal(rows.column(0), label).sum().as_py() == 1:
+            faults[len(rows) - 1] = "the row holds totals, not a record"
+        yield rows, faults
 
 
 def _restore_ragged(rows: Any, ragged: deque[tuple[int, int]], done: int) -> tuple[Any, Faults]:
@@ -134,19 +165,3 @@ def _drop_blank(rows: Any, faults: Faults) -> tuple[Any, Faults]:
             return rows, faults
     kept_before = np.cumsum(keep) - 1
     return rows.filter(keep), {int(kept_before[at]): cause for at, cause in faults.items()}
-
-
-def _mark_totals(parts: Iterator[tuple[Any, Faults]]) -> Iterator[tuple[Any, Faults]]:
-    """Give a fault to a last row that sums up the others, which would pass for a record."""
-    last = None
-    for part in parts:
-        if len(part[0]):
-            if last:
-                yield last
-            last = part
-    if last:
-        rows, faults = last
-        label = rows.column(0)[-1].as_py() or ""
-        if _TOTAL.fullmatch(label.strip()) and pc.equal(rows.column(0), label).sum().as_py() == 1:
-            faults[len(rows) - 1] = "the row holds totals, not a record"
-        yield rows, faults

@@ -104,8 +104,8 @@ class FileReader:
         for position, cause in sorted(faults.items()):
             self.rejections.add(first + position, cause)
         # Beside real ids, a plain row number might be one of them.
-        mark = "#" if self.layout.readings[ID].field in self.fields else ""
-        name_unnamed(batch, lambda position: f"{mark}{first + position}")
+        has_ids = self.layout.readings[ID].field in self.fields
+        name_unnamed(batch, "#{}".format if has_ids else str, first)
         usable = batch.roles != SKIP
         usable[list(faults)] = False
         positions = np.flatnonzero(usable)
