@@ -13,8 +13,9 @@ from stream_knn.config import Config, load_config
 from stream_knn.engine import Engine, Stats
 from stream_knn.errors import RecordError, UserError
 from stream_knn.prediction import Prediction, Predictions
+from stream_knn.records.batches import is_blank, name_unnamed
 from stream_knn.records.filters import SKIP
-from stream_knn.records.layout import ID, Layout, is_blank, name_unnamed
+from stream_knn.records.layout import ID, Layout
 from stream_knn.records.paths import lookup
 from stream_knn.records.tables import table_batch
 from stream_knn.snapshot import read_snapshot, write_snapshot

@@ -9,9 +9,9 @@ import numpy as np
 from stream_knn.backtest.truth import Matcher, Truth
 from stream_knn.batch import OUTCOME, QUERY, SAMPLE, Array, Batch
 from stream_knn.config import Config
+from stream_knn.records.batches import batch_of, columns_of, has_label
 from stream_knn.records.files.reader import FileReader, Part
 from stream_knn.records.filters import ITEM
-from stream_knn.records.layout import batch_of, columns_of, has_label
 from stream_knn.records.order import event_keys
 from stream_knn.records.sorting import Sorter
 from stream_knn.records.values import Words

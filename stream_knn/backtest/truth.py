@@ -8,7 +8,7 @@ import numpy as np
 from stream_knn.batch import FORGET, QUERY, Array, Batch, category_code
 from stream_knn.config import Config
 from stream_knn.config.base import SECONDS
-from stream_knn.records.layout import batch_of
+from stream_knn.records.batches import batch_of
 from stream_knn.records.sorting import Rows, Sorter
 
 # More than the engine takes, so that every class it can predict has a position.

@@ -12,6 +12,7 @@ import numpy as np
 from stream_knn.batch import ASK, FORGET, OUTCOME, QUERY, SAMPLE, Array, Batch
 from stream_knn.config import Config, Feature, Target
 from stream_knn.config.base import SECONDS
+from stream_knn.records.batches import columns_of, has_label, is_blank
 from stream_knn.records.filters import ITEM, SKIP
 from stream_knn.records.paths import fold, lookup
 from stream_knn.records.times import DAY, Calendar, Time
@@ -267,36 +268,6 @@ class _SinglePlan(NamedTuple):
             if read[at] is not None and read[at] == read[at]:
                 return read
         return None if labels else read
-
-
-def columns_of(batch: Batch) -> list[Array]:
-    """Every array of a batch, in the order that `batch_of` takes."""
-    fixed = [batch.roles, batch.ids, batch.time, batch.label_time, batch.values, batch.starts]
-    return [*fixed, *batch.labels, *([] if batch.keys is None else [batch.keys])]
-
-
-def batch_of(columns: Sequence[Array]) -> Batch:
-    roles, ids, time, label_time, values, starts, *rest = columns
-    targets = starts.shape[1]
-    keys = rest[targets] if len(rest) > targets else None
-    return Batch(roles, ids, keys, time, label_time, values, rest[:targets], starts)
-
-
-def is_blank(column: Array) -> Array:
-    """Where a column that has been read is absent. Text that is present is never empty."""
-    blank: Array = ~column.astype(bool) if column.dtype == object else np.isnan(column)
-    return blank
-
-
-def has_label(batch: Batch) -> Array:
-    labeled: Array = ~np.logical_and.reduce([is_blank(column) for column in batch.labels])
-    return labeled
-
-
-def name_unnamed(batch: Batch, default_id: Callable[[int], str], first: int = 0) -> None:
-    """Give each record that has no id one made from its row, counting from `first`."""
-    rows = np.flatnonzero(is_blank(batch.ids))
-    batch.ids[rows] = np.fromiter(map(default_id, (first + rows).tolist()), object, len(rows))
 
 
 def _read_column(

@@ -10,6 +10,7 @@ import numpy as np
 from stream_knn.batch import FORGET, QUERY, Array, Batch
 from stream_knn.config import Config
 from stream_knn.records import debezium
+from stream_knn.records.batches import name_unnamed
 from stream_knn.records.codecs import (
     MAX_MESSAGE_BYTES,
     UNDECODABLE,
@@ -20,7 +21,7 @@ from stream_knn.records.codecs import (
     encoder,
 )
 from stream_knn.records.filters import SKIP, Filters
-from stream_knn.records.layout import ID, MAX_AHEAD, Layout, name_unnamed
+from stream_knn.records.layout import ID, MAX_AHEAD, Layout
 from stream_knn.records.paths import lookup
 from stream_knn.records.values import Column, Faults
 

@@ -11,9 +11,10 @@ import numpy as np
 from stream_knn.batch import OUTCOME, QUERY, SAMPLE
 from stream_knn.config import Config
 from stream_knn.records import debezium
+from stream_knn.records.batches import is_blank
 from stream_knn.records.files.reader import FileReader, Part
 from stream_knn.records.filters import Filters
-from stream_knn.records.layout import ID, Layout, is_blank
+from stream_knn.records.layout import ID, Layout
 from stream_knn.records.order import event_keys
 from stream_knn.records.sorting import Sorter
 from stream_knn.records.times import Calendar, Time

@@ -8,7 +8,8 @@ import numpy as np
 
 from stream_knn.batch import OUTCOME, SAMPLE, Batch
 from stream_knn.errors import RecordError, UserError
-from stream_knn.records.layout import Layout, is_blank
+from stream_knn.records.batches import is_blank
+from stream_knn.records.layout import Layout
 from stream_knn.records.paths import locate, lookup, no_column
 from stream_knn.records.rejections import Rejections
 from stream_knn.records.times import Calendar, Time, find_day_order

@@ -196,3 +196,17 @@ def test_a_target_with_a_class_for_each_row_is_refused(tmp_path):
     path = write_csv(tmp_path / "a.csv", [{"x": n, "y": f"c{n}"} for n in range(2000)])
     with pytest.raises(UserError, match="class"):
         backtest(configure(), path)
+
+
+def test_one_timestamp_field_can_both_start_and_end_a_target(tmp_path):
+    targets = {
+        "slow": {"kind": "deadline", "after": "45m"},
+        "minutes": {"kind": "duration", "from": "at", "to": "at", "unit": "m"},
+    }
+    events = [("a", "query", "10:00"), ("a", "outcome", "11:00"), ("b", "query", "12:00")]
+    events += [("b", "outcome", "12:30")]
+    rows = [{"id": i, "status": s, "at": f"2024-01-01T{at}", "x": 1} for i, s, at in events]
+    path = write_csv(tmp_path / "a.csv", rows)
+    answers, summary = backtest(configure(**ORDERS | {"targets": targets}), path)
+    assert answers[1].neighbors.labels == {"slow": ["1"], "minutes": [60]}
+    assert summary.targets["minutes"].model.mae == 30

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from stream_knn.batch import SAMPLE, Batch
 from stream_knn.errors import ConfigError
-from stream_knn.records.layout import Layout, columns_of
+from stream_knn.records.batches import columns_of
+from stream_knn.records.layout import Layout
 from stream_knn.records.times import Calendar, Time
 from stream_knn.records.values import Category, Id, Number, Text, Vector
 from tests.records.helpers import NOW, configure, seconds

@@ -11,12 +11,13 @@ from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, Array, Batch
 from stream_knn.config import Config
 from stream_knn.errors import UserError
 from stream_knn.records import debezium
+from stream_knn.records.batches import name_unnamed
 from stream_knn.records.files.delimited import Delimited
 from stream_knn.records.files.parquet import Parquet
 from stream_knn.records.files.source import Chunk, Source, kind_of
 from stream_knn.records.files.streams import Stream
 from stream_knn.records.filters import ITEM, SKIP, Filters
-from stream_knn.records.layout import ID, LABEL_TIME, TIME, Layout, name_unnamed
+from stream_knn.records.layout import ID, LABEL_TIME, TIME, Layout
 from stream_knn.records.paths import no_column
 from stream_knn.records.rejections import Rejections
 from stream_knn.records.times import Calendar, Time, find_day_order
