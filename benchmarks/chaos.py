@@ -20,6 +20,7 @@ from threading import Thread
 
 import msgpack
 
+from stream_knn.engine import warm_up
 from tests.brokers.apache import ApacheKafka
 from tests.brokers.client import Client, wait_for
 from tests.brokers.service import PATIENCE_SECONDS, Service
@@ -79,6 +80,7 @@ class Fleet:
         self.service, self.keyed = Service(client, folder, table, PARTITIONS), keyed
         self.events = list(synthetic_events(plan.events, keyed, chance))[::-1]
         self.predictions = client.reader(self.service.topics.predictions, None)
+        warm_up(lambda: None, self.service.config)  # or each worker would compile
         self.workers = list(map(self.spawn, range(WORKERS)))
 
     def spawn(self, number):
@@ -159,6 +161,7 @@ def run(kafka, folder, plan, seed=1):
             time.sleep(chance.uniform(0.3, 1.5))
             strike(fault, chance.sample(range(WORKERS), count), kafka, fleets, chance)
             sender.join()
+            print(f"struck: {fault} x{count}", file=sys.stderr)
         assert producer.flush(PATIENCE_SECONDS) == 0 and not any(f.events for f in fleets)
         for fleet in fleets:
             fleet.wait_until_ready()

@@ -44,8 +44,8 @@ def run_demo(bootstrap: str | None) -> None:
         config = load_config({**CONFIG, "name": name, "kafka": kafka})
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         console.print(
-            f"Synthetic orders go through {bootstrap or 'an embedded broker'} to a worker on HNSW.\n"
-            "Each is scored when it is placed, and learned from when it is delivered.\n"
+            f"Synthetic orders go through {bootstrap or 'an embedded broker'} to a worker.\n"
+            "Each is scored on HNSW when it is placed, and learned from when it is delivered.\n"
         )
         connection.run(_run(config, folder, console, is_ours=bootstrap is None))
     console.print("\nNext, on a file of your own: stream-knn init FILE --target COLUMN")

@@ -32,7 +32,7 @@ async def assert_like_replay(service, file):
 
 async def test_the_flights_as_samples_and_queries(service, tmp_path):
     table = tomllib.loads((ROOT / "examples/flights/flights.toml").read_text())
-    flights = service(table | {"model": {"adaptive": False, "index": "hnsw"}})
+    flights = service(table)
     write_flights(file := tmp_path / "flights.csv")
     for role in ("samples", "queries"):
         succeed("send", flights.path, file, "--as", role)
