@@ -139,13 +139,14 @@ def stream(producer, fleets, count):
     for _ in range(100):
         for fleet in fleets:
             fleet.send(producer, -(-count // 100))
+        producer.poll(0)
         time.sleep(0.02)
 
 
 def run(kafka, folder, plan, seed=1):
     """Returns the verifier's findings for each way to scale out."""
     chance, client = random.Random(seed), Client(kafka.address)
-    producer = client.producer(partitioner="murmur2", linger_ms=1)
+    producer = client.producer(partitioner="murmur2", linger_ms=1, queue_buffering_max_messages=0)
     with ExitStack() as stack:
         fleets = [Fleet(client, folder, plan, keyed, chance) for keyed in (False, True)]
         for fleet in fleets:
@@ -203,7 +204,7 @@ def verify(service, producer):
         producer.produce(
             service.topics.queries, msgpack.packb(probe), probe["shop"] if keyed else id
         )
-        producer.poll(0.01 * (len(producer) > 50_000))
+    producer.flush(PATIENCE_SECONDS)
     answers = answers_to(service, {f"probe-{id}" for id in labels})
 
     learned = Counter(items[id]["shop"] if keyed else None for id in labels)

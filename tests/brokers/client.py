@@ -128,12 +128,15 @@ class Reader:
             client.producer().list_topics(topic, timeout=WAIT_SECONDS)
         numbers = range(client.partitions(topic))
         self._partitions = [TopicPartition(topic, n, OFFSET_BEGINNING) for n in numbers]
-        self._consumer.assign(self._partitions)
+        self._is_reading = False
         self.messages, self.values = [], []
         self.first = {}
         """For each id, the first value that had it."""
 
     def poll(self):
+        if not self._is_reading:
+            self._consumer.assign(self._partitions)
+            self._is_reading = True
         while batch := self._consumer.consume(10_000, 0):
             for message in batch:
                 if not message.error():

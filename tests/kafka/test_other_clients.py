@@ -5,10 +5,14 @@ import shutil
 import subprocess
 
 import pytest
+from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
+from confluent_kafka.serialization import MessageField, SerializationContext
 
 from tests.brokers.apache import java
 from tests.brokers.service import PATIENCE_SECONDS
 from tests.kafka.configs import LINE, ids, queries, samples, window
+from tests.records.registry import Registry
 
 JSON = LINE | {"kafka": {"format": "json"}}
 
@@ -62,3 +66,29 @@ async def test_confluent_kafka_with_each_codec_in_and_out(service, codec):
     async with line.worker():
         answers = await line.answers(ids(asked))
     assert {answer["window"]["size"] for answer in answers} == {9}
+
+
+async def test_a_registry_outage_is_waited_out_with_no_dead_letter(service):
+    fields = {"id": "string", "x": "double", "y": ["null", "string"]}
+    entries = [{"name": name, "type": kind} for name, kind in fields.items()]
+    schema = json.dumps({"type": "record", "name": "Item", "fields": entries})
+    context, by_topic = (
+        SerializationContext("t", MessageField.VALUE),
+        {"subject.name.strategy.type": "TOPIC"},
+    )
+    with Registry() as registry:
+        line = service(LINE | {"kafka": {"format": "avro", "registry": {"url": registry.url}}})
+        client = SchemaRegistryClient({"url": registry.url})
+        write = AvroSerializer(client, schema, conf=by_topic)
+        line.send("samples", [write(each, context) for each in samples([1])])
+        line.send("queries", [write(each, context) for each in queries([0], y=None)])
+
+        registry.failure = 503
+        async with line.worker() as worker:
+            await line.until(lambda: "HTTP 503" in (worker.monitor.why_unready or ""))
+            registry.failure = None
+            (reply,) = await line.until(lambda: line.read().messages)
+            await line.until(lambda: worker.monitor.is_ready)
+
+        answer = AvroDeserializer(client, conf=by_topic)(reply.value(), context)
+    assert window(answer) == {"s1": "a"} and line.count("dead_letters") == 0
