@@ -29,6 +29,7 @@ _TYPO_SHARE: Final = 0.1
 # Enough values to see that a column is not of some kind, before reading all of it that way.
 _PROBE: Final = 200
 _TIME_NAME: Final = re.compile(r"\b(time|timestamp|ts|date|datetime|epoch|at|on)$")
+_REMARK: Final = re.compile(r"^[^\W\d]{2,} ")
 _FARTHEST_DUE: Final = 3650 * DAY
 
 Kind = Literal["number", "time", "text", "vector", "other"]
@@ -150,7 +151,10 @@ def _vector_size(probe: list[Any]) -> int:
 
 def _placeholders(column: list[Any], faults: dict[int, str]) -> list[str] | None:
     """The words that stand where a value should, or None if there are too many for that."""
-    words = [word for word, _ in Counter(str(column[row]) for row in faults).most_common()]
-    digits = any(character.isdigit() for word in words[:_PROBE] for character in word)
-    few = len(words) <= _MOST_PLACEHOLDERS and not digits
-    return words[:_MOST_PLACEHOLDERS] if few or len(faults) <= _TYPO_SHARE * len(column) else None
+    counts = Counter(str(column[row]) for row in faults)
+    words = [word for word, _ in counts.most_common()]
+    # A remark such as "see invoice 12" is a placeholder too, while "A12" suggests codes.
+    single = [word for word in words if not _REMARK.search(word)]
+    usual = [word for word in single if not any(map(str.isdigit, word))][:_MOST_PLACEHOLDERS]
+    typos = sum(counts[word] for word in single if word not in usual)
+    return words[:_MOST_PLACEHOLDERS] if typos <= _TYPO_SHARE * len(column) else None

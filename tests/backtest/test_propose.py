@@ -106,6 +106,17 @@ def test_a_column_named_time_need_not_hold_times(tmp_path):
     assert proposed(write_csv(tmp_path / "a.csv", rows), "tip")["features"] == {"time": "category"}
 
 
+def test_remarks_among_numbers_are_placeholders_but_codes_are_categories(tmp_path):
+    rows = [
+        {"kg": n / 3 if n % 3 else f"See note {n}", "gate": n % 5 if n % 3 else "B2", "y": n % 2}
+        for n in range(90)
+    ]
+    assert proposed(write_csv(tmp_path / "a.csv", rows), "y")["features"] == {
+        "kg": {"kind": "number", "invalid": "missing"},
+        "gate": "category",
+    }
+
+
 def test_a_file_without_a_header_has_numbered_columns(tmp_path):
     (tmp_path / "a.csv").write_text("".join(f"{n % 7 / 2},{n % 2}\n" for n in range(30)))
     assert proposed(tmp_path / "a.csv", "column2")["features"] == {"column1": "number"}
