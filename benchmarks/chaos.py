@@ -28,6 +28,9 @@ from tests.brokers.service import PATIENCE_SECONDS, Service
 WORKERS = 3
 PARTITIONS = 6
 SHOPS = 50
+# Events between a query and its tombstone. Within one millisecond, topics have no order, and an
+# item that is forgotten before its query comes is never learned.
+FORGET_AFTER = 1000
 FREEZE_SECONDS = 8  # longer than the group's session, so the frozen worker is expelled
 
 
@@ -57,7 +60,7 @@ def synthetic_events(count, keyed, chance):
             event = "samples", shop if keyed else item["id"], item | {"y": label}
         else:
             role, key, record = labeled.pop(chance.randrange(len(labeled)))
-            if draw > 0.98 and role == "outcomes":
+            if draw > 0.98 and role == "outcomes" and number - int(key[1:]) > FORGET_AFTER:
                 yield role, key, None
                 continue
             event = role, key, record | {"y": label}

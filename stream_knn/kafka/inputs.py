@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
-from stream_knn.kafka.connection import REQUEST_SECONDS, Options
+from stream_knn.kafka.connection import REQUEST_SECONDS, BrokerError, Options
 from stream_knn.kafka.feed import Feed
 
 # A broker answers as soon as it has data. This bounds only how long an idle partition's fetch can
@@ -79,7 +79,13 @@ class Inputs:
         consumer = self._consumer
         self._throttle()
         await asyncio.sleep(0)  # `getmany` never yields while it has data
-        fetched = await consumer.getmany(timeout_ms=POLL_MS if wait else 0)
+        try:
+            fetched = await consumer.getmany(timeout_ms=POLL_MS if wait else 0)
+        except UnicodeDecodeError:
+            raise BrokerError(
+                "an input message has a header whose name is not UTF-8, which the protocol "
+                "forbids; its batch cannot be read until it is deleted from the topic"
+            ) from None
         for feed in self.feeds:
             partition = feed.partition
             feed.end = max(feed.end, consumer.last_stable_offset(partition) or 0)

@@ -6,6 +6,7 @@ Every label value comes from the config (topics, targets, features), never from 
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
+from itertools import accumulate
 from typing import Final
 
 from aiohttp import web
@@ -65,11 +66,11 @@ class WorkerCollector(Collector):
         reasons = {"too_few_neighbors": 0, "far": 0, **monitor.reasons}
         yield _labeled(CounterMetricFamily, "low_support", "Flags raised.", "reason", reasons)
         yield _counter("skipped", "Messages that matched no filter.", monitor.decoder.skipped)
-        bounds = map(floatToGoString, LATENCY_BOUNDS.tolist())
+        bounds = map(floatToGoString, LATENCY_BOUNDS)
         yield HistogramMetricFamily(
             f"{PREFIX}latency_seconds",
             "From a query's Kafka timestamp until its prediction is acknowledged.",
-            list(zip(bounds, monitor.latencies.cumsum().tolist(), strict=True)),
+            list(zip(bounds, accumulate(monitor.latencies), strict=True)),
             monitor.latency_sum,
         )
 

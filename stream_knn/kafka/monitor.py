@@ -3,8 +3,11 @@
 import asyncio
 import logging
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import chain
+from math import inf
 from typing import Final
 
 import msgspec
@@ -23,9 +26,7 @@ from stream_knn.kafka.store import Result, Store
 
 log = logging.getLogger(__name__)
 
-LATENCY_BOUNDS: Final = np.array(
-    [0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, np.inf]
-)
+LATENCY_BOUNDS: Final = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, inf)
 SAMPLE_SECONDS: Final = 1.0
 STATUS_SECONDS: Final = 30.0
 COMPLAINT_SECONDS: Final = 10.0  # a flood of bad messages must not flood the log
@@ -49,7 +50,7 @@ class Monitor:
         self.lost: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         self.predictions = self.flagged = 0
-        self.latencies = np.zeros(len(LATENCY_BOUNDS), np.int64)
+        self.latencies = [0] * len(LATENCY_BOUNDS)
         self.latency_sum = 0.0
         self.stats: list[Stats] = []
         """One for each shard."""
@@ -92,24 +93,30 @@ class Monitor:
     def _behind(self) -> int:
         return self.lag().total()
 
-    def count(self, step: Sequence[Piece], result: Result) -> None:
-        """Count a step that has just been delivered."""
+    def count(self, step: Sequence[Piece], result: Result) -> list[int]:
+        """Count a step that was applied. Returns its queries' timestamps, for `count_delivery`."""
         for piece in step:
             self.messages[piece.partition.topic] += len(piece.rows or ()) + len(piece.failures)
-            if self._backlog and piece.cursor.offset >= self._backlog.get(piece.partition, 0):
-                self._backlog.pop(piece.partition, None)
-        for predictions, queries in result.answers:
-            self.predictions += len(queries)
-            stamps = np.array([query.timestamp for query in queries])
-            waits = np.maximum(time.time() - stamps[stamps >= 0] / 1000, 0)
-            np.add.at(self.latencies, LATENCY_BOUNDS.searchsorted(waits), 1)
-            self.latency_sum += float(waits.sum())
-            if predictions.flags.any():
+        for predictions, _ in result.answers:
+            if np.count_nonzero(predictions.flags):
                 self.flagged += int(predictions.low_support.sum())
-                self.reasons.update(each for row in predictions.reasons() for each in row)
+                self.reasons.update(chain.from_iterable(predictions.reasons()))
         if result.failures:
             self.dead_letters.update(failure.record.topic for failure in result.failures)
             self._complain(result.failures[0])
+        return [query.timestamp for _, queries in result.answers for query in queries]
+
+    def count_delivery(self, step: Sequence[Piece], asked_at: list[int]) -> None:
+        for piece in step:
+            if self._backlog and piece.cursor.offset >= self._backlog.get(piece.partition, 0):
+                self._backlog.pop(piece.partition, None)
+        self.predictions += len(asked_at)
+        now = time.time()
+        # Heavy traffic has many queries to a millisecond, which keeps this loop short.
+        for stamp, count in Counter(asked_at).items():
+            wait = max(0.0, now - stamp / 1000) if stamp >= 0 else 0.0
+            self.latencies[bisect_left(LATENCY_BOUNDS, wait)] += count
+            self.latency_sum += wait * count
 
     def _complain(self, failure: Failure) -> None:
         if time.monotonic() >= self._next_complaint:

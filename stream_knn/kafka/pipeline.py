@@ -60,15 +60,18 @@ class Pipeline:
             self._room.release()
             write = partial(self.replies.write, *result)
             messages = await with_codec(self._config, self._health, write)
-            await publisher.put(messages, partial(self._on_delivery, step, result))
+            # What waits for the broker must be small, so it keeps no rows.
+            places = [piece._replace(rows=None, failures=[]) for piece in step]
+            asked_at = self._monitor.count(step, result)
+            await publisher.put(messages, partial(self._on_delivery, places, asked_at))
 
-    def _on_delivery(self, step: list[Piece], result: Result) -> None:
-        for piece in step:
+    def _on_delivery(self, places: list[Piece], asked_at: list[int]) -> None:
+        for piece in places:
             if piece.advances_group:
                 self.delivered[piece.partition] = piece.cursor
         self._steps_delivered += 1
         self._progress.set()
-        self._monitor.count(step, result)
+        self._monitor.count_delivery(places, asked_at)
 
     async def flush(self) -> None:
         """Wait until every step taken so far is delivered."""

@@ -4,8 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import zip_longest
-from operator import itemgetter
+from itertools import chain, zip_longest
 from typing import Any, Final, NamedTuple
 
 from aiokafka import AIOKafkaProducer
@@ -34,6 +33,8 @@ Shrink = Callable[[str, Message], Message]
 BATCH_BYTES: Final = 1 << 19  # half of what a topic takes by default
 # `put` waits while this much is queued: the back-pressure that bounds memory when output is slow.
 QUEUE_BYTES: Final = 1 << 22
+_RECEIPT_BYTES: Final = 4096
+_MESSAGE_BYTES: Final = 100  # Python's own, for each message
 
 _FORBIDDEN: Final = (TopicAuthorizationFailedError, ClusterAuthorizationFailedError)
 _TOO_LARGE: Final = (MessageSizeTooLargeError, RecordListTooLargeError)
@@ -43,7 +44,8 @@ class _Parcel(NamedTuple):
     """One record batch, and the messages in it."""
 
     topic: str
-    partition: int
+    lane: int
+    """The partition."""
     builder: Any
     messages: list[Message]
 
@@ -75,9 +77,9 @@ class Publisher:
             await self._has_room.wait()
         for topic, batch in messages.items():
             self._queued[topic] += batch
-            self._queued_bytes += sum(map(len, filter(None, map(itemgetter(1), batch))))
-            self._queued_bytes += len(batch)
+            self._queued_bytes += _weight(batch)
         if on_delivery:
+            self._queued_bytes += _RECEIPT_BYTES
             self._receipts.append(on_delivery)
         self._has_work.set()
 
@@ -137,7 +139,7 @@ class Publisher:
                 lanes += [self._pack(topic, *lane) for lane in _by_partition(batch, count)]
         # A partition takes its next batch only when the last has left, so go round them.
         sent = [
-            (each, await self._producer.send_batch(each.builder, each.topic, partition=each[1]))
+            (each, await self._producer.send_batch(each.builder, each.topic, partition=each.lane))
             for turn in zip_longest(*lanes)
             for each in filter(None, turn)
         ]
@@ -171,6 +173,14 @@ class Publisher:
             return [self._shrink(parcel.topic, parcel.messages[0])]
         self._batch_bytes = min(self._batch_bytes, parcel.builder.size() // 2)
         return parcel.messages
+
+
+def _weight(messages: list[Message]) -> int:
+    if not messages:
+        return 0
+    keys, values, headers = zip(*messages, strict=True)
+    parts = chain(keys, values, chain.from_iterable(chain.from_iterable(headers)))
+    return _MESSAGE_BYTES * len(messages) + sum(map(len, filter(None, parts)))
 
 
 def _by_partition(messages: list[Message], count: int) -> list[tuple[int, list[Message]]]:

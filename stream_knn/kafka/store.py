@@ -54,7 +54,6 @@ class Store:
         self._saving = asyncio.Lock()
         self._slots: dict[int | None, Slot] = {}
         self._unlocked_since: dict[int, float] = {}
-        self._last_forget = 0.0
         self._has_applied = False
         self.shards: dict[int | None, Shard] = {}
         self.settle_seconds = SETTLE_SECONDS
@@ -165,8 +164,6 @@ class Store:
 
     async def _write(self, copy: _Copy) -> bool:
         slot = self._slots[copy.shard.number]
-        if copy.purge:
-            self._last_forget = time.monotonic()
         try:
             await asyncio.get_running_loop().run_in_executor(
                 self._disk_thread, lambda: slot.save(copy.tree, purge=copy.purge)
@@ -179,7 +176,10 @@ class Store:
         return True
 
     def drop_stale_copies(self, partitions: int) -> None:
-        """Once something is forgotten, remove the snapshots of shards that now live elsewhere."""
+        """Remove the snapshots of shards that live elsewhere, if they may hold forgotten items.
+
+        A worker with no shard reads no tombstones, and so cannot tell.
+        """
         now = time.monotonic()
         for number in range(partitions):
             slot = shard_slot(self._folder, number)
@@ -187,7 +187,7 @@ class Store:
                 self._unlocked_since.pop(number, None)
                 continue
             since = self._unlocked_since.setdefault(number, now)
-            if now - since > ABANDONED_SECONDS and self._last_forget > since:
+            if now - since > ABANDONED_SECONDS and (slot.predates_purge() or not self.shards):
                 log.warning("removing %s: it is stale, and may hold forgotten items", slot.current)
                 slot.remove()
             slot.unlock()

@@ -4,7 +4,7 @@ import msgpack
 import pytest
 from aiokafka.partitioner import DefaultPartitioner
 
-from tests.kafka.configs import LINE, ids, queries, samples, window
+from tests.kafka.configs import KEYED, LINE, ids, queries, samples, window
 
 
 @pytest.mark.parametrize("index", ["exact", "hnsw"])
@@ -116,3 +116,16 @@ async def test_a_class_past_the_limit_is_a_dead_letter(service):
         learned = (await line.ask({"x": 0}))["window"]["learned"]
         assert learned < 1100
         await line.until(lambda: len(line.read("dead_letters").messages) == 1100 - learned)
+
+
+async def test_odd_keys_and_text_stop_nothing(service):
+    line = service(KEYED | {"kafka": {"format": "json"}})
+    half = "\ud800"  # Half a character: JSON can spell it, and UTF-8 cannot.
+    plain = {"id": "a", "x": 1, "y": "a", "shop": "a"}
+    odd = [json.dumps(plain | {field: half}).encode() for field in plain]
+    odd += [(None, None), (b"\xff", None), (b"", b""), (b"\xff", b"{}")]
+    line.send("samples", odd, partition=0)
+    line.send("queries", [*odd, json.dumps(plain | {"id": "good"}).encode()], partition=0)
+    async with line.worker():
+        (answer,) = await line.answers(["good"])
+    assert "error" not in answer and line.count("dead_letters") >= len(odd)

@@ -1,8 +1,10 @@
 import asyncio
 import errno
 import os
+import shutil
 import signal
 import socket
+import subprocess
 from contextlib import contextmanager
 
 import msgpack
@@ -97,6 +99,16 @@ async def test_blocked_output_stops_the_reading_and_commits_nothing(service):
         assert line.client.committed(line.name, topics.queries) <= line.count()
         line.client.set(topics.predictions, "message.timestamp.before.max.ms", 10**9)
         await line.until(lambda: len(line.read().first) == count)
+
+
+@pytest.mark.skipif(not shutil.which("kcat"), reason="needs kcat")
+async def test_a_header_that_breaks_the_protocol_ends_the_worker_with_the_cause(service):
+    line = service(LINE)
+    kcat = ["kcat", "-P", "-b", line.client.address, "-t", line.topics.queries, "-H", b"\xff=1"]
+    subprocess.run(kcat, input=b"query", check=True)
+    with pytest.raises(BrokerError, match="header whose name is not UTF-8"):
+        async with line.worker():
+            await line.until(lambda: False)
 
 
 async def test_a_full_disk_stops_no_answer_and_fails_the_stop(service, monkeypatch, caplog):
