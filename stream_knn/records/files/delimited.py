@@ -39,7 +39,7 @@ class Delimited:
             raise UserError(f"{path}: the file is empty")
         self._header, self.names = header, header.names
         self._loose_quotes = f'{header.separator} "' in text
-        self._bare = len(text.splitlines()) <= header.lines and len(start) < _SAMPLE_BYTES
+        self._bare = len(start) < _SAMPLE_BYTES and len(start.splitlines()) <= header.lines
 
     def present(self, fields: Collection[str]) -> set[str]:
         return set(self._places(fields))

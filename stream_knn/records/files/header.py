@@ -13,6 +13,8 @@ from stream_knn.records.paths import fold
 # Rows that show the separator, and how far down among them the header may be.
 _SAMPLE_ROWS: Final = 200
 _HEADER_ROWS: Final = 30
+# A quoted cell may span lines.
+_SAMPLE_LINES: Final = 10 * _SAMPLE_ROWS
 _NUMBER: Final = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -31,7 +33,7 @@ class _Row(NamedTuple):
 
 def find_header(lines: Iterable[str], expected: Collection[str]) -> Header | None:
     """`expected` are names to recognize the header by. Gives None for a file with nothing in it."""
-    lines = list(lines)
+    lines = list(islice(lines, _SAMPLE_LINES))
     splits = {separator: _split(lines, separator) for separator in ",;\t|"}
     separator = max(splits, key=lambda each: _regularity(splits[each]))
     rows = splits[separator]
