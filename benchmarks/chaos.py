@@ -8,6 +8,7 @@ every sample once, with its latest label.
 """
 
 import json
+import math
 import random
 import signal
 import sys
@@ -28,9 +29,7 @@ from tests.brokers.service import PATIENCE_SECONDS, Service
 WORKERS = 3
 PARTITIONS = 6
 SHOPS = 50
-# Events between a query and its tombstone. Within one millisecond, topics have no order, and an
-# item that is forgotten before its query comes is never learned.
-FORGET_AFTER = 1000
+BURSTS = 100
 FREEZE_SECONDS = 8  # longer than the group's session, so the frozen worker is expelled
 
 
@@ -43,8 +42,12 @@ class Plan:
     broker_restarts: int = 3
 
 
-def synthetic_events(count, keyed, chance):
-    """(role, Kafka key, record) of queries, outcomes, samples, repeats, corrections and forgets."""
+def synthetic_events(count, per_round, keyed, chance):
+    """(role, Kafka key, record) of queries, outcomes, samples, repeats, corrections and forgets.
+
+    A tombstone comes at least a round after its query. Were it to overtake the query, as it can
+    while the broker restarts, the item would rightly never be learned, and counts would differ.
+    """
     waiting, labeled = [], []
     for number in range(count):
         shop, label, draw = f"shop-{chance.randrange(SHOPS)}", chance.choice("abc"), chance.random()
@@ -60,7 +63,7 @@ def synthetic_events(count, keyed, chance):
             event = "samples", shop if keyed else item["id"], item | {"y": label}
         else:
             role, key, record = labeled.pop(chance.randrange(len(labeled)))
-            if draw > 0.98 and role == "outcomes" and number - int(key[1:]) > FORGET_AFTER:
+            if draw > 0.98 and role == "outcomes" and number - int(key[1:]) > per_round:
                 yield role, key, None
                 continue
             event = role, key, record | {"y": label}
@@ -71,7 +74,7 @@ def synthetic_events(count, keyed, chance):
 class Fleet:
     """The workers of one model, and the events still to send them."""
 
-    def __init__(self, client, folder, plan, keyed, chance):
+    def __init__(self, client, folder, plan, keyed, events):
         table = {
             "features": {"x": "number"},
             "targets": {"y": "class"},
@@ -81,7 +84,7 @@ class Fleet:
             "kafka": {"topics": {"outcomes": "outcomes"}},
         }
         self.service, self.keyed = Service(client, folder, table, PARTITIONS), keyed
-        self.events = list(synthetic_events(plan.events, keyed, chance))[::-1]
+        self.events = list(events)[::-1]
         self.predictions = client.reader(self.service.topics.predictions, None)
         warm_up(lambda: None, self.service.config)  # or each worker would compile
         self.workers = list(map(self.spawn, range(WORKERS)))
@@ -139,11 +142,11 @@ def strike(fault, victims, kafka, fleets, chance):
 
 def stream(producer, fleets, count):
     """Send `count` events to each fleet, over two seconds."""
-    for _ in range(100):
+    for _ in range(BURSTS):
         for fleet in fleets:
-            fleet.send(producer, -(-count // 100))
+            fleet.send(producer, count // BURSTS)
         producer.poll(0)
-        time.sleep(0.02)
+        time.sleep(2 / BURSTS)
 
 
 def run(kafka, folder, plan, seed=1):
@@ -151,22 +154,28 @@ def run(kafka, folder, plan, seed=1):
     chance, client = random.Random(seed), Client(kafka.address)
     producer = client.producer(partitioner="murmur2", linger_ms=1, queue_buffering_max_messages=0)
     with ExitStack() as stack:
-        fleets = [Fleet(client, folder, plan, keyed, chance) for keyed in (False, True)]
+        faults = schedule(plan, chance)
+        per_round = BURSTS * math.ceil(plan.events / len(faults) / BURSTS)
+        fleets = [
+            Fleet(
+                client, folder, plan, keyed, synthetic_events(plan.events, per_round, keyed, chance)
+            )
+            for keyed in (False, True)
+        ]
         for fleet in fleets:
             stack.enter_context(fleet.service)
             stack.callback(fleet.predictions.close)
-        faults = schedule(plan, chance)
         for fault, count in faults:
             # Each fault strikes workers that are at work, not ones still waiting to join.
             for fleet in fleets:
                 fleet.wait_until_ready()
-            sender = Thread(target=stream, args=(producer, fleets, plan.events // len(faults) + 1))
+            sender = Thread(target=stream, args=(producer, fleets, per_round))
             sender.start()
             time.sleep(chance.uniform(0.3, 1.5))
             strike(fault, chance.sample(range(WORKERS), count), kafka, fleets, chance)
             sender.join()
+            assert producer.flush(PATIENCE_SECONDS) == 0
             print(f"struck: {fault} x{count}", file=sys.stderr)
-        assert producer.flush(PATIENCE_SECONDS) == 0 and not any(f.events for f in fleets)
         for fleet in fleets:
             fleet.wait_until_ready()
         return {"shards" if f.keyed else "replicas": verify(f.service, producer) for f in fleets}
@@ -211,12 +220,13 @@ def verify(service, producer):
     answers = answers_to(service, {f"probe-{id}" for id in labels})
 
     learned = Counter(items[id]["shop"] if keyed else None for id in labels)
-    wrong_samples = wrong_counts = 0
+    wrong_samples, wrong_counts = 0, Counter()
     for id, label in labels.items():
         answer = answers[f"probe-{id}"]
         neighbors = zip(answer["neighbors"]["ids"], answer["neighbors"]["labels"]["y"], strict=True)
         wrong_samples += [y for each, y in neighbors if each == id] != ([label] if label else [])
-        wrong_counts += answer["window"]["learned"] != learned[items[id]["shop"] if keyed else None]
+        if excess := answer["window"]["learned"] - learned[items[id]["shop"] if keyed else None]:
+            wrong_counts[f"{excess:+}"] += 1
     faults = {
         "unanswered": unanswered,
         "wrong_samples": wrong_samples,

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
@@ -17,7 +17,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (*online.COMMANDS, *offline.COMMANDS):
+_COMMANDS: list[Any] = [*online.COMMANDS, *offline.COMMANDS]
+for command in _COMMANDS:
     app.command()(command)
 
 
