@@ -16,7 +16,7 @@ from stream_knn.engine.answers import Answers
 from stream_knn.engine.estimator import Estimator
 from stream_knn.engine.events import CLOCK, ID, MOMENT, ROLE, TIME, Events
 from stream_knn.engine.plan import CUT_EVERY, Plan
-from stream_knn.engine.support import NEAREST, REFERENCE, report
+from stream_knn.engine.support import NEAREST, REFERENCE, REFERENCE_EVERY, report
 from stream_knn.engine.textbook import Textbook
 from stream_knn.features.geometry import find_units
 from stream_knn.features.scales import Scales, estimate_scales
@@ -29,8 +29,6 @@ from stream_knn.index.window import ALIVE, DIED, KEY, LEARNED_AT, LIVE, SCORED_A
 
 RESCALE_EVERY = 1024
 SCALE_ROWS = 2048
-# The textbook estimator learns only its support and intervals, so one sample in this many will do.
-TEXTBOOK_TEACHES = 8
 # An audit scans the whole window. Spacing them by its size keeps their cost to a fixed share.
 MIN_AUDIT_GAP = 32
 AUDITED_VALUES_PER_QUERY = 16384
@@ -45,7 +43,8 @@ class Learner:
         self.window.bounds = self.tally[: LIVE + 1]
         self.tally[ledger.NEXT_CUT] = 1
         self.tally[ledger.MAX_SIZE] = config.window.size
-        self.tally[ledger.TEACH_EVERY] = 1 if config.model.adaptive else TEXTBOOK_TEACHES
+        # The textbook estimator learns only its support and its intervals.
+        self.tally[ledger.TEACH_EVERY] = 1 if config.model.adaptive else REFERENCE_EVERY
         features = np.zeros((len(layout.names), 3), np.int64)
         features[:, ledger.COLUMN] = np.where(layout.is_long, -1 - layout.starts, layout.starts)
         features[:, ledger.IS_CATEGORY] = layout.is_category
@@ -189,7 +188,7 @@ class Learner:
             "window": self.window.state(),
             "tally": self.tally.copy(),
             "debuts": self._books.debuts.copy(),
-            "scales": list(self.scales),
+            "scales": [part.copy() for part in self.scales],
             "reference": self._reference[: self._taught].copy(),
             "taught": self._taught,
             "estimator": self.estimator.state(),

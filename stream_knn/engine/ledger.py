@@ -60,8 +60,7 @@ CUT: Final = 2
 AUDIT: Final = 3
 NEEDS_ROOM: Final = 4
 
-# Until this many are learned every sample teaches, whatever TEACH_EVERY says.
-TEACH_ALL_UNTIL: Final = 1024
+DRAW_ALL_UNTIL: Final = 512
 # A sample teaches only if this much of its old window is left: a share of the size, up to a count.
 ENOUGH_SHARE: Final = 0.25
 ENOUGH: Final = 2048
@@ -185,11 +184,17 @@ def learned_by(rows: Rows, lo: int, hi: int, time: float) -> int:
     return lo
 
 
+@inline
+def is_drawn(seq: int, one_in: int) -> bool:
+    """Picks every early sample, then one in a power of two, out of step with any cycle."""
+    return seq < DRAW_ALL_UNTIL or (mix(seq) >> 8) & (one_in - 1) == 0
+
+
 @inner
 def _plan_teaching(rows: Rows, tally: Array, probes: Probes, count: int, targets: int) -> int:
     """Plan a probe for the sample being added, if it is to teach. Return the new count."""
     seq, lo = tally[HI], tally[LO]
-    if tally[LEARNED_COUNT] > TEACH_ALL_UNTIL and (mix(seq) >> 8) & (tally[TEACH_EVERY] - 1):
+    if not is_drawn(seq, tally[TEACH_EVERY]):
         return count
     row = seq - rows.base
     scalars, vectors, key = rows.scalars[row], rows.vectors[row], rows.stamps[row, KEY]

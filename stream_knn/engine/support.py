@@ -11,12 +11,15 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.engine.answers import Sheet
+from stream_knn.engine.ledger import is_drawn
 from stream_knn.index.probes import NONE, SLOT, TEACHES, Probes
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, kernel
 from stream_knn.prediction import FAR, FOUND, TOO_FEW
 
 REFERENCE = 1024
+# One sample in this many enters the reference, so that it spans many thousands.
+REFERENCE_EVERY: Final = 8
 MIN_REFERENCE: Final = 100
 NEAREST: Final = 10  # the neighbors that remoteness averages over, and that adaptive mode needs
 
@@ -82,7 +85,13 @@ def report(
                 far |= (value < fences[0, column]) | (value > fences[1, column])
             sheet.support[slot], sheet.counts[slot, FOUND] = support, found
             sheet.flags[slot, FAR], sheet.flags[slot, TOO_FEW] = far and found > 0, found < needed
-        if probes.plan[probe, TEACHES] != NONE and found >= min(needed, NEAREST):
+        seq = probes.plan[probe, TEACHES]
+        for column in range(fences.shape[1] if seq != NONE else 0):
+            value, margin = probes.scalars[probe, column], fences[2, column]
+            if value == value:
+                fences[0, column] = min(fences[0, column], value - margin)
+                fences[1, column] = max(fences[1, column], value + margin)
+        if seq != NONE and found >= min(needed, NEAREST) and is_drawn(seq, REFERENCE_EVERY):
             reference[taught % len(reference)] = remoteness
             taught += 1
     return taught, answered

@@ -104,9 +104,9 @@ def _vote(
         mean /= total
         for place in range(k):
             deviation += weights[place] * abs(labels[place] - mean) if weights[place] else 0.0
-        unit = unit_of(record, mean, deviation / total)
+        unit = unit_of(record.band, mean, deviation / total)
         if slot != NONE:
             figures[slot, VALUE] = figures[slot, VOTE] = mean
-            write_interval(record, mean, unit, figures[slot])
+            write_interval(record.band, mean, unit, figures[slot])
         if teaches:
-            score_number(rule, record, mean, unit, mean, truth)
+            score_number(rule, record, record.band, 0, mean, unit, mean, truth)

@@ -20,13 +20,20 @@ SCORED: Final = 0
 LOSS: Final = 1
 BASELINE_LOSS: Final = 2
 MEAN: Final = 3  # of a number's labels
-ERROR: Final = 4  # a number's mean absolute error, with outliers clipped
-MISS_RATE: Final = 5  # the level that intervals are now cut at
+MISS_RATE: Final = 4  # the level that intervals are now cut at
+
+# Entries of `Record.band`.
+READY: Final = 0  # there are enough errors for an interval
+ERROR: Final = 1  # the mean absolute error, with outliers clipped
+LOW: Final = 2  # quantiles of the errors
+MIDDLE: Final = 3
+HIGH: Final = 4
+BAND: Final = 5
 
 MEMORY: Final = 1000  # samples, for the running figures
-ERRORS: Final = 500
+ERRORS: Final = 1000
 MIN_ERRORS: Final = 20
-_LEVEL_STEP: Final = 0.01
+_LEVEL_SAMPLES: Final = 100
 OUTLIER: Final = 10.0  # mean absolute errors
 
 
@@ -51,6 +58,8 @@ class Rule(NamedTuple):
 
 class Record(NamedTuple):
     figures: Array
+    band: Array
+    """For a number: all that a prediction needs of the record."""
     rates: Array
     """[classes]: the running share of each class."""
     errors: Array
@@ -58,9 +67,11 @@ class Record(NamedTuple):
 
     @classmethod
     def begin(cls, target: Target) -> "Record":
-        figures = np.zeros(6)
+        figures = np.zeros(5)
         figures[MISS_RATE] = 1 - target.coverage
-        return cls(figures, np.zeros(0), np.zeros((2, 0 if target.is_class else ERRORS)))
+        return cls(
+            figures, np.zeros(BAND), np.zeros(0), np.zeros((2, 0 if target.is_class else ERRORS))
+        )
 
     @classmethod
     def restore(cls, state: list[Any]) -> "Record":
@@ -117,49 +128,66 @@ def score_class(record: Record, shares: Array, label: int) -> None:
 
 
 @inline
-def unit_of(record: Record, center: float, deviation: float) -> float:
-    """The size of error to expect, given the neighbors' own mean absolute deviation."""
-    unit: float = max((deviation + record.figures[ERROR]) / 2, 1e-12 * abs(center), 1e-100)
+def unit_of(band: Array, center: float, deviation: float) -> float:
+    """The size of error to expect, given `Record.band` and the neighbors' own mean deviation."""
+    unit: float = max((deviation + band[ERROR]) / 2, 1e-12 * abs(center), 1e-100)
     return unit
 
 
 @inline
-def error_quantile(record: Record, share: float) -> float:
-    """A quantile of recent errors, rounded away from the middle."""
-    count = int(min(record.figures[SCORED], ERRORS))
-    rank = int(share * (count + 1)) - (share < 0.5)
-    error: float = record.errors[1, min(max(rank, 0), count - 1)]
-    return error
-
-
-@inner
-def write_interval(record: Record, center: float, unit: float, out: Array) -> None:
+def write_interval(band: Array, center: float, unit: float, out: Array) -> None:
     """The interval around `center`, stretched if need be to hold `out[VALUE]`."""
     out[LOWER] = out[UPPER] = np.nan
-    if record.figures[SCORED] >= MIN_ERRORS:
-        tail = record.figures[MISS_RATE] / 2
-        out[LOWER] = min(center + unit * error_quantile(record, tail), out[VALUE])
-        out[UPPER] = max(center + unit * error_quantile(record, 1 - tail), out[VALUE])
+    if band[READY]:
+        out[LOWER] = min(center + unit * band[LOW], out[VALUE])
+        out[UPPER] = max(center + unit * band[HIGH], out[VALUE])
 
 
 @inner
 def score_number(
-    rule: Rule, record: Record, center: float, unit: float, value: float, label: float
+    rule: Rule,
+    record: Record,
+    band: Array,
+    lag: float,
+    center: float,
+    unit: float,
+    value: float,
+    label: float,
 ) -> None:
-    figures, ring, ordered = record.figures, record.errors[0], record.errors[1]
+    """Learn from a label, given the `band` that its prediction had. Labels take `lag` on average."""
+    figures, now = record.figures, record.band
     scored, error = int(figures[SCORED]), (label - center) / unit
     miss, surprise = abs(label - center), label - figures[MEAN]
     step = _count(figures, abs(label - value), abs(surprise if scored else label - value))
-    if scored >= MIN_ERRORS:
-        tail = figures[MISS_RATE] / 2
-        hit = error_quantile(record, tail) <= error <= error_quantile(record, 1 - tail)
-        level = figures[MISS_RATE] + _LEVEL_STEP * (rule.miss_rate - (not hit))
-        figures[MISS_RATE] = min(max(level, 0.0), min(2 * rule.miss_rate, 0.99))
-        if figures[ERROR] > 0:
-            miss = min(miss, OUTLIER * figures[ERROR])
+    if band[READY]:
+        missed = not band[LOW] <= error <= band[HIGH]
+        # Feedback that is slow must be gentle, or the level would swing.
+        level = figures[MISS_RATE] + (rule.miss_rate - missed) / (_LEVEL_SAMPLES + 2 * lag)
+        figures[MISS_RATE] = min(max(level, -4 * rule.miss_rate), min(3 * rule.miss_rate, 0.99))
+    if now[READY] and now[ERROR] > 0:
+        miss = min(miss, OUTLIER * now[ERROR])
     figures[MEAN] += step * surprise
-    figures[ERROR] += max(step, 0.01) * (miss - figures[ERROR])
+    now[ERROR] += max(step, 0.01) * (miss - now[ERROR])
+    _remember(record.errors, scored, error)
+    count, ordered = min(scored + 1, ERRORS), record.errors[1]
+    if count >= MIN_ERRORS:
+        tail = max(int(figures[MISS_RATE] / 2 * (count + 1)) - 1, 0)
+        now[LOW], now[MIDDLE], now[HIGH] = (
+            ordered[tail],
+            ordered[count // 2],
+            ordered[count - 1 - tail],
+        )
+        # Below a level of zero even the extremes are too narrow, and the band is stretched.
+        stretch = max(0.0, -figures[MISS_RATE] / rule.miss_rate)
+        now[LOW] += stretch * (now[LOW] - now[MIDDLE])
+        now[HIGH] += stretch * (now[HIGH] - now[MIDDLE])
+        now[READY] = True
 
+
+@inline
+def _remember(errors: Array, scored: int, error: float) -> None:
+    """Put an error in place of the oldest."""
+    ring, ordered = errors[0], errors[1]
     place = last = min(scored, ERRORS - 1)
     if scored >= ERRORS:
         place = 0

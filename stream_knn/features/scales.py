@@ -14,8 +14,9 @@ CLIP = 5.0
 VECTOR_ROWS = 128
 # A feature is "usual", and a query that lacks it is flagged, when this share of samples has it.
 USUAL = 0.98
-# A number is out of range this many standard deviations beyond every sample looked at.
-FENCE = 1.0
+# A number is out of range once it is beyond the samples' range by this share of that range, and by
+# at least a standard deviation.
+FENCE = 0.2
 MIN_FENCED = 100
 
 
@@ -29,7 +30,7 @@ class Scales(NamedTuple):
     usual: Array
     """bool [features]"""
     fences: Array
-    """[2, numbers]: the lowest and highest value that is not out of range."""
+    """[3, numbers]: the lowest and highest value that is not out of range, and their margin."""
 
 
 def estimate_scales(layout: Layout, scalars: Array, vectors: Array, rows: Array) -> Scales:
@@ -49,12 +50,14 @@ def estimate_scales(layout: Layout, scalars: Array, vectors: Array, rows: Array)
         pooled += np.bincount(layout.vector_owners, variance, features)
     spread = np.sqrt(pooled)
 
-    fences = np.tile([[-np.inf], [np.inf]], layout.numbers)
+    owners = layout.owners[: layout.numbers]
+    fences = np.tile([[-np.inf], [np.inf], [0.0]], layout.numbers)
     if len(scalars) >= MIN_FENCED and not layout.cosine:
-        owners = layout.owners[: layout.numbers]
+        lowest = ordered[: layout.numbers, 0]
         highest = ordered[np.arange(layout.numbers), present[owners].astype(int) - 1]
-        reach = np.where(present[owners] >= MIN_FENCED, FENCE * spread[owners], np.inf)
-        fences = np.array([ordered[: layout.numbers, 0] - reach, highest + reach])
+        margin = np.maximum(spread[owners], FENCE * (highest - lowest))
+        margin[present[owners] < MIN_FENCED] = np.inf
+        fences = np.array([lowest - margin, highest + margin, margin])
     return Scales(center, spread, present, present >= max(1, USUAL * len(scalars)), fences)
 
 

@@ -20,17 +20,17 @@ TREND: Final = 2
 LEVEL: Final = 3  # the trend's recent mean: the part of it that is about the time, not the item
 BASE: Final = 4
 PIECES: Final = 5
-PLAIN: Final = (0.1, 0.55, 0.5, -0.15, 0.0)
+PLAIN: Final = (0.02, 0.5, 0.5, -0.1, 0.0)
 
 # Rows of a `fit` [PIECES + 3, PIECES], after the curvature matrix.
 COEFFICIENTS: Final = PIECES
 _GRADIENT: Final = PIECES + 1
-_COUNTS: Final = PIECES + 2  # the samples since the last step, and their mean lag
+_PENDING: Final = PIECES + 2  # its first entry counts the samples since the last step
 
 _STEP_EVERY: Final = 8
-MEMORY: Final = 10_000
+MEMORY: Final = 30_000
 STIFFNESS: Final = 5.0
-STIFFNESS_PER_LAG: Final = 3.0
+STIFF_LAG: Final = 4.0
 
 
 def new_fit() -> Array:
@@ -60,7 +60,7 @@ def add_evidence(fit: Array, evidence: Array, scores: Array) -> None:
 
 @inner
 def refit(
-    fit: Array, evidence: Array, shares: Array, residual: Array, lag: int, work: Array
+    fit: Array, evidence: Array, shares: Array, residual: Array, lag: float, work: Array
 ) -> None:
     """Learn from one label. `shares` is empty for a number. `work` is scratch, as large as `fit`."""
     means = work[0]
@@ -75,11 +75,10 @@ def refit(
             offset = share * (evidence[piece, column] - means[piece])
             for other in range(PIECES):
                 fit[piece, other] += offset * (evidence[other, column] - means[other])
-    fit[_COUNTS, 0] += 1
-    fit[_COUNTS, 1] += (lag - fit[_COUNTS, 1]) / 100
-    if fit[_COUNTS, 0] == _STEP_EVERY:
-        fit[_COUNTS, 0] = 0
-        _step(fit, STIFFNESS + STIFFNESS_PER_LAG * fit[_COUNTS, 1], work)
+    fit[_PENDING, 0] += 1
+    if fit[_PENDING, 0] == _STEP_EVERY:
+        fit[_PENDING, 0] = 0
+        _step(fit, STIFFNESS + (lag / STIFF_LAG) ** 2, work)
 
 
 @inner

@@ -16,6 +16,7 @@ from stream_knn.engine.answers import Answers
 from stream_knn.engine.estimator import Estimator
 from stream_knn.engine.plan import Plan
 from stream_knn.engine.stats import DriftEvent
+from stream_knn.engine.verdict import BAND
 from stream_knn.features.geometry import Geometry, Units, build_geometry
 from stream_knn.features.scales import Scales
 from stream_knn.index.probes import FROM, LEARNED_SO_FAR, NONE, TEACHES
@@ -53,7 +54,7 @@ class Adaptive(Estimator):
         self._histories = [
             History(
                 np.zeros((2, WEIGHTS + terms, 1)),
-                np.zeros((2, horizons * PER_HORIZON + 3)),
+                np.zeros((2, horizons * PER_HORIZON + BAND + 4)),
                 np.array([0] * RINGS + [NONE]),
             )
             for _ in self.records

@@ -21,7 +21,8 @@ PER_HORIZON: Final = len(KS)
 DISCOUNT: Final = 0.98
 EAGERNESS: Final = 2.0
 # The steady mix leaves out the horizons that are hardly longer than the widest vote.
-FIRST_STEADY: Final = 2
+SHORTEST_STEADY: Final = 128
+LAGS: Final = 1.5
 
 
 @inner
@@ -88,15 +89,18 @@ def mix_agile(votes: Array, losses: Array, mixed: Array, by_horizon: Array) -> N
 
 
 @inner
-def first_steady(horizons: int) -> int:
-    return min(FIRST_STEADY, horizons - 1)
+def first_steady(horizons: Array, lag: float) -> int:
+    """The shortest horizon in the steady mix. One shorter than the labels' lag is old news."""
+    first = 0
+    while first < len(horizons) - 1 and horizons[first] < max(SHORTEST_STEADY, LAGS * lag):
+        first += 1
+    return first
 
 
 @inner
-def mix_steady(votes: Array, mixed: Array) -> None:
+def mix_steady(votes: Array, first: int, mixed: Array) -> None:
     """Average the widest votes of the longer horizons. With nothing to learn, it cannot overfit."""
     horizons = len(votes) // PER_HORIZON
-    first = first_steady(horizons)
     mixed[:] = 0.0
     for horizon in range(first, horizons):
         for column in range(len(mixed)):

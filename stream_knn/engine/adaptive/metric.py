@@ -30,7 +30,8 @@ SOFTNESS: Final = 0.3
 FIRST_STEP = 0.1
 LEAST_STEP = 0.02
 SETTLING_CUTS = 8
-PULL = 0.15
+PULL = 0.08
+SATURATION = 2.0
 MAX_SCORE = 4.0
 # A gain stays within a factor of e to this power of the typical one, so it can always come back.
 MAX_LOG_GAIN = 4.0
@@ -77,6 +78,10 @@ class Metric:
 
     def step(self) -> None:
         sums, features = self.gradient.sums, len(self._log_gains)
+        # Once neighbors all agree on a feature its gradient is tiny, yet can have a high z-score.
+        # Such a gain has stopped mattering, and must not go on growing.
+        heavy = np.flatnonzero((self._log_gains > 0) & (sums[0, :features] > 0))
+        sums[1, heavy] += SATURATION * sums[1, :features].mean()
         scores = np.clip(sums[0] / np.sqrt(sums[1] + 1e-300), -MAX_SCORE, MAX_SCORE)
         sums[:] = 0.0
         self._steps += 1

@@ -31,15 +31,16 @@ from stream_knn.engine.adaptive.history import NOW, History, save_before, slot_a
 from stream_knn.engine.adaptive.metric import Gradient, add_gradient
 from stream_knn.engine.adaptive.trend import descend, evaluate, list_terms
 from stream_knn.engine.answers import Sheet
+from stream_knn.engine.events import copy_row
 from stream_knn.engine.verdict import (
+    BAND,
     ERROR,
+    MIDDLE,
     MIN_ERRORS,
     OUTLIER,
-    SCORED,
     Record,
     Rule,
     decide,
-    error_quantile,
     score_class,
     score_number,
     unit_of,
@@ -61,7 +62,8 @@ WEIGHTS: Final = 2
 # Entries of `History.losses`, from the end; each expert's loss comes first.
 SEEN: Final = -1
 SPREAD: Final = -2  # of a number's labels
-LEAD: Final = -3  # how much better than the blend the agile mix alone has lately done
+LAG: Final = -3  # the mean number of samples learned between a query and its label
+LEAD: Final = -4  # how much better than the blend the agile mix alone has lately done
 
 # Rows of `Work.rows`; the evidence comes first.
 _AGILE_VOTE: Final = 5
@@ -75,6 +77,11 @@ WORK_ROWS = 12
 
 BASE_MEMORY: Final = 20_000
 LEVEL_MEMORY: Final = 200
+LAG_MEMORY: Final = 2000
+# The trend counts for half once it has seen this many labels.
+TREND_TRIAL: Final = 300
+# Half of the trend's level is discounted as old news where labels lag by this many samples.
+STALE: Final = 1000
 # The share of the base rate in a vote, so that a unanimous one is finite evidence.
 AGILE_DOUBT: Final = 0.04
 STEADY_DOUBT: Final = 0.2
@@ -115,13 +122,16 @@ class Skills(NamedTuple):
 
 @inner
 def _weigh_evidence(
-    history: History, slot: int, is_class: bool, debuts: Array, tick: int, work: Work
+    history: History, slot: int, lag: float, is_class: bool, debuts: Array, tick: int, work: Work
 ) -> None:
     """Express the votes as offsets from the base rate. The trend is in place already."""
     beliefs, losses, rows = history.beliefs[slot], history.losses[slot], work.rows
     for column in range(rows.shape[1]):
         base = np.float64(beliefs[BASE_RATE, column])
-        rows[LEVEL, column] = beliefs[RECENT_TREND, column]
+        trust = losses[SEEN] / (losses[SEEN] + TREND_TRIAL)
+        rows[TREND, column] -= beliefs[RECENT_TREND, column] * lag / (lag + STALE)
+        rows[TREND, column] *= trust
+        rows[LEVEL, column] = beliefs[RECENT_TREND, column] * trust
         if not is_class:
             per_spread = 1 / losses[SPREAD] if losses[SPREAD] else 0.0
             for piece, vote in ((AGILE, _AGILE_VOTE), (STEADY, _STEADY_VOTE)):
@@ -144,7 +154,9 @@ def _smoothed(share: float, seen: float) -> float:
 
 
 @inner
-def _forecast(history: History, slot: int, fit: Array, is_class: bool, work: Work) -> None:
+def _forecast(
+    history: History, slot: int, fit: Array, first: int, is_class: bool, work: Work
+) -> None:
     """Blend the evidence into the final figure, and give each horizon its share of the votes."""
     rows, losses, by_horizon = work.rows, history.losses[slot], work.lines[2]
     blended, horizons = rows[_BLENDED], len(work.labels) - 2
@@ -169,7 +181,6 @@ def _forecast(history: History, slot: int, fit: Array, is_class: bool, work: Wor
     for column in range(len(blended) * is_class):  # no class is ever ruled out
         if rows[_BASE, column] > -np.inf:
             rows[_FINAL, column] += (1 / known - rows[_FINAL, column]) / (losses[SEEN] + 3)
-    first = first_steady(horizons)
     for horizon in range(horizons):
         share = (horizon >= first) / (horizons - first)
         by_horizon[horizon] += steadiness * (share - by_horizon[horizon])
@@ -249,7 +260,7 @@ def _learn_mixes(
     is_class: bool,
     truth: float,
     error: float,
-    lag: int,
+    lag: float,
     work: Work,
 ) -> None:
     """Score the experts and the blend by what they said, and leave each expert's loss in a line."""
@@ -281,7 +292,7 @@ def _learn_distance(
     residual, by_horizon = work.rows[_RESIDUAL], work.lines[2]
     merits, soft, horizons = work.labels[-2], work.labels[-1], len(probes.horizons)
     total = work.lines[3, : gradient.sums.shape[1]]
-    _residual(work.rows[_FINAL], is_class, truth, spread, residual)
+    _residual(work.rows[_OWN_VOTE], is_class, truth, spread, residual)
     total[:] = 0.0
     mark = (mix(probes.plan[probe, TEACHES]) >> 8 & 1023) / 1024 / DRAWS
     for horizon in range(horizons):
@@ -293,7 +304,7 @@ def _learn_distance(
                 if label == label and is_class:
                     merits[place] = residual[int(label)]
                 elif label == label:
-                    offset = (label - work.rows[_FINAL, 0]) / spread if spread else 0.0
+                    offset = (label - work.rows[_OWN_VOTE, 0]) / spread if spread else 0.0
                     merits[place] = residual[0] * min(max(offset, -MAX_RESIDUAL), MAX_RESIDUAL)
             add_gradient(
                 geometry, gradient.frame, rows, probes, probe, horizon, merits, soft, total
@@ -332,6 +343,7 @@ def step_all(
             continue
         truth = rows.labels[plan[TEACHES] - rows.base, rule.target] if teaches else np.nan
         slot = slot_as_of(history, plan[UNTIL])
+        lag = history.losses[NOW, LAG]
         gather_labels(rows, probes.seqs[probe], rule.target, labels)
         if not cast_votes(labels, is_class, work.votes):
             if answer != NONE:
@@ -339,18 +351,18 @@ def step_all(
                 sheet.counts[answer, HORIZON] *= rule.target > 0
             continue
         mix_agile(work.votes, history.losses[slot], work.rows[_AGILE_VOTE], by_horizon)
-        mix_steady(work.votes, work.rows[_STEADY_VOTE])
+        first = first_steady(probes.horizons, lag)
+        mix_steady(work.votes, first, work.rows[_STEADY_VOTE])
         weights = history.beliefs[slot, WEIGHTS:]
         terms = list_terms(basis, probes.scalars[probe], len(weights), work.lines[0], work.lines[1])
         evaluate(weights, work.lines[0, :terms], work.lines[1], work.rows[TREND])
-        _weigh_evidence(history, slot, is_class, known, plan[TICK], work)
-        _forecast(history, slot, skills.fit, is_class, work)
+        _weigh_evidence(history, slot, lag, is_class, known, plan[TICK], work)
+        _forecast(history, slot, skills.fit, first, is_class, work)
 
-        value, unit = final[0], 0.0
+        value, unit, band = final[0], 0.0, history.losses[slot, LEAD - BAND : LEAD]
         if not is_class:
-            unit = unit_of(record, value, _deviation(labels, by_horizon, value))
-            if record.figures[SCORED] >= MIN_ERRORS:
-                value += unit * error_quantile(record, 0.5)
+            unit = unit_of(band, value, _deviation(labels, by_horizon, value))
+            value += unit * band[MIDDLE]
         if answer != NONE:
             out = figures[answer]
             if is_class:
@@ -359,7 +371,7 @@ def step_all(
                 write_shares(own, known, plan[TICK], out[1 + len(own) :])
             else:
                 out[VALUE], out[VOTE] = value, own[0]
-                write_interval(record, final[0], unit, out)
+                write_interval(band, final[0], unit, out)
             if rule.target == 0:
                 size = sheet.counts[answer, SIZE]
                 sheet.counts[answer, HORIZON] = _effective(probes.horizons, by_horizon, size)
@@ -368,7 +380,8 @@ def step_all(
 
         seq = plan[TEACHES]
         save_before(history, seq)
-        lag, error = seq - plan[UNTIL], record.figures[ERROR]
+        error, seen = band[ERROR], history.losses[NOW, SEEN]
+        history.losses[NOW, LAG] += (seq - plan[UNTIL] - lag) / min(seen + 1, LAG_MEMORY)
         _learn_mixes(history, slot, skills.fit, is_class, truth, error, lag, work)
         if rule.target == 0:
             work.drifts[probe] = watch_horizons(skills.watch, work.lines[3])
@@ -383,7 +396,8 @@ def step_all(
         if is_class:
             score_class(record, final, int(truth))
         else:
-            score_number(rule, record, final[0], unit, value, truth)
+            score_number(rule, record, band, lag, final[0], unit, value, truth)
+            copy_row(record.band, history.losses[NOW, LEAD - BAND : LEAD])
         _learn_trend(history, skills.squares, len(basis[0]), terms, is_class, truth, work)
     return drifts
 
