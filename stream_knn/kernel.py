@@ -18,8 +18,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _PACKAGE = Path(__file__).parent
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-# Sums may be regrouped, so that they vectorize. NaN and infinity keep their meaning.
-_REGROUP = {"reassoc", "contract", "nsz"}
 
 
 def kernel(function: F) -> F:
@@ -40,17 +38,12 @@ def kernel(function: F) -> F:
 
 def inner(function: F) -> F:
     """Compile a function that only kernels call."""
-    return _helper(function, fastmath=False)
+    return _helper(function)
 
 
 def inline(function: F) -> F:
     """Like `inner`, for a function too hot to pay for a call."""
-    return _helper(function, fastmath=False, forceinline=True)
-
-
-def vectorized(function: F) -> F:
-    """Like `inline`, for a loop whose sums may be regrouped."""
-    return _helper(function, fastmath=_REGROUP, forceinline=True)
+    return _helper(function, forceinline=True)
 
 
 def _helper(function: F, **options: object) -> F:

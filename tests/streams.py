@@ -1,5 +1,6 @@
 """Builds synthetic batches for the engine's tests."""
 
+import msgpack
 import numpy as np
 
 from stream_knn.batch import QUERY, SAMPLE, Batch, category_code
@@ -89,3 +90,19 @@ def in_pieces(engine, batch, rng, mean=300):
     edges = [0, *edges[edges < len(batch)].tolist(), len(batch)]
     pieces = (batch.take(span) for span in map(slice, edges, edges[1:]))
     return [each for piece in pieces for each in engine.process(piece).to_list()]
+
+
+def drifting_clusters(rng, rows, size, clusters=30, inner=12):
+    """Like embeddings: each cluster spreads mostly along a few directions, and its center moves."""
+    starts, ends = rng.normal(size=(2, clusters, size))
+    points, members = 0.05 * rng.normal(size=(rows, size)), rng.integers(clusters, size=rows)
+    for cluster in range(clusters):
+        at = np.flatnonzero(members == cluster)
+        spread = rng.normal(size=(len(at), inner)) @ rng.normal(size=(inner, size)) / inner**0.5
+        points[at] += starts[cluster] + at[:, None] / rows * (ends - starts)[cluster] + spread / 2
+    return points
+
+
+def state_bytes(engine):
+    """Everything in an engine's state, as one string of bytes."""
+    return msgpack.packb(engine.state(), default=np.ndarray.tobytes)

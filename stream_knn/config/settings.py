@@ -30,7 +30,7 @@ class Fields(Section, kw_only=True):
     label_time: Name | None = None
     due_time: Name | None = None
     key: Name | None = None
-    time_formats: list[Name] = []
+    time_formats: list[Name] = field(default_factory=list)
 
 
 class When(Section, kw_only=True):

@@ -27,6 +27,8 @@ from stream_knn.index.probes import NONE, Index
 from stream_knn.index.table import LOAD, new_table, store_all
 from stream_knn.index.window import ALIVE, DIED, KEY, LEARNED_AT, LIVE, SCORED_AT, Window
 
+# Scales are estimated afresh at every cut up to this count, then this often; a large window
+# changes more slowly, and waits four times as long.
 RESCALE_EVERY = 1024
 SCALE_ROWS = 2048
 # An audit scans the whole window. Spacing them by its size keeps their cost to a fixed share.
@@ -134,7 +136,8 @@ class Learner:
             window.compact()
             self._enter_window()
             self._begin_index(self.index.name)
-        if rescales := hi < RESCALE_EVERY or hi % RESCALE_EVERY == 0:
+        period = RESCALE_EVERY * (4 if window.live > 16 * RESCALE_EVERY else 1)
+        if rescales := hi < period or hi % period == 0:
             self._rescale()
         if self.estimator.settle(hi, int(self.tally[ledger.NEXT_CUT])) or rescales:
             self._measure()

@@ -16,6 +16,7 @@ import numpy as np
 from stream_knn.batch import ASK, FORGET, OUTCOME, Array
 from stream_knn.engine.events import ANSWER, CLOCK, ID, MOMENT, ROLE, TIME, Events, copy_row
 from stream_knn.index.probes import (
+    DEAD,
     FROM,
     LEARNED_SO_FAR,
     NONE,
@@ -152,12 +153,13 @@ def _flag_features(books: Books, scalars: Array, vectors: Array, flags: Array) -
 
 @inline
 def _plan(
-    probes: Probes, at: int, scalars: Array, vectors: Array, tally: Array, until: int, key: int
+    probes: Probes, at: int, scalars: Array, vectors: Array, tally: Array, until: int, own: int
 ) -> None:
     copy_row(scalars, probes.scalars[at])
     copy_row(vectors, probes.vectors[at])
     plan = probes.plan[at]
-    plan[FROM], plan[UNTIL], plan[TICK], plan[OWN] = tally[LO], until, tally[TICKS], key
+    plan[FROM], plan[UNTIL], plan[TICK], plan[OWN] = tally[LO], until, tally[TICKS], own
+    plan[DEAD] = tally[HI] - tally[LO] - tally[LIVE]
     plan[SLOT], plan[TEACHES], plan[TARGETS] = NONE, NONE, 0
     plan[LEARNED_SO_FAR] = tally[LEARNED_COUNT]
 
@@ -191,13 +193,15 @@ def is_drawn(seq: int, one_in: int) -> bool:
 
 
 @inner
-def _plan_teaching(rows: Rows, tally: Array, probes: Probes, count: int, targets: int) -> int:
+def _plan_teaching(
+    rows: Rows, tally: Array, probes: Probes, count: int, targets: int, own: int
+) -> int:
     """Plan a probe for the sample being added, if it is to teach. Return the new count."""
     seq, lo = tally[HI], tally[LO]
     if not is_drawn(seq, tally[TEACH_EVERY]):
         return count
     row = seq - rows.base
-    scalars, vectors, key = rows.scalars[row], rows.vectors[row], rows.stamps[row, KEY]
+    scalars, vectors = rows.scalars[row], rows.vectors[row]
     until = learned_by(rows, lo, seq, rows.times[row, SCORED_AT])
     if lo > 0 and until < seq and until - lo < min(ENOUGH_SHARE * tally[MAX_SIZE], ENOUGH):
         tally[UNTUNED] += 1
@@ -209,11 +213,11 @@ def _plan_teaching(rows: Rows, tally: Array, probes: Probes, count: int, targets
         and last[TICK] == tally[TICKS]
         and last[TEACHES] == NONE
         and (last[FROM], last[UNTIL]) == (lo, until)
-        and last[OWN] == key
+        and last[OWN] == own
         and _same(probes.scalars[count - 1], scalars)
         and _same(probes.vectors[count - 1], vectors)
     ):
-        _plan(probes, count, scalars, vectors, tally, until, key)
+        _plan(probes, count, scalars, vectors, tally, until, own)
         count += 1
     probes.plan[count - 1, TEACHES], probes.plan[count - 1, TARGETS] = seq, targets
     return count
@@ -304,7 +308,7 @@ def apply(
             tally[UNAUDITED] += role != ASK and tally[AUDIT_EVERY] > 0
             audited = role != ASK and 0 < tally[AUDIT_EVERY] <= tally[UNAUDITED]
             if slot != NONE or audited:
-                _plan(probes, count, scalars, vectors, tally, tally[HI], key)
+                _plan(probes, count, scalars, vectors, tally, tally[HI], lookup(books.table, key))
                 probes.plan[count, SLOT] = slot
                 count += 1
             if slot != NONE:
@@ -333,7 +337,7 @@ def apply(
         if news == NONE:
             continue
         if news:
-            count = _plan_teaching(rows, tally, probes, count, news)
+            count = _plan_teaching(rows, tally, probes, count, news, earlier)
         _admit(rows, books, earlier)
         _evict(rows, books, clock)
         sources[added] = event

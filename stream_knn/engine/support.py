@@ -61,7 +61,7 @@ def report(
                     chords[place] *= chords[place] / 2
         seqs, distances = probes.seqs[probe, -1], probes.distances[probe, -1]
         found, total = 0, 0.0
-        while found < len(seqs) and seqs[found] != NONE:
+        while found < probes.k and seqs[found] != NONE:
             total += distances[found] if found < NEAREST else 0.0
             found += 1
         remoteness = np.float32(total / min(found, NEAREST))

@@ -70,7 +70,7 @@ def _vote(
     flags: Array,
     scratch: Array,
 ) -> None:
-    k, classes = probes.seqs.shape[2], len(record.rates)
+    k, classes = probes.k, len(record.rates)
     labels, weights, shares = scratch[0, :k], scratch[1, :k], scratch[2, :classes]
     for probe in range(count):
         plan, seqs = probes.plan[probe], probes.seqs[probe, 0]

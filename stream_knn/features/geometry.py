@@ -8,12 +8,26 @@ import numpy as np
 from stream_knn.batch import Array
 from stream_knn.features.layout import Layout
 from stream_knn.features.scales import Scales
-from stream_knn.kernel import inline, vectorized
+from stream_knn.kernel import inline, inner
+from stream_knn.lanes import (
+    Lanes,
+    add_up,
+    load_some,
+    lowest,
+    magnitude,
+    raised,
+    repeat,
+    roots,
+    where,
+    widen,
+)
 
 EARTH_RADIUS_KM = 6371.0088
 # Makes any difference at all reach a discrete column's cap.
 _ANY_DIFFERENCE = 1e250
 _FARTHEST: Final = 1e300
+WIDE: Final = 8  # float64 lanes
+_WIDER: Final = 32  # float32 lanes
 
 # Rows of `Geometry.columns` and `Geometry.spans`.
 WEIGHT: Final = 0  # multiplies a difference
@@ -92,15 +106,6 @@ def build_geometry(layout: Layout, units: Units, gains: Array, projection: Array
 
 
 @inline
-def flat_difference(columns: Array, column: int, first: float, second: float) -> float:
-    gap = abs(first - second)
-    weighted = min(gap, columns[PERIOD, column] - gap) * columns[WEIGHT, column]
-    capped: float = min(weighted, columns[CAP, column])
-    typical: float = columns[TYPICAL, column]
-    return capped if gap == gap else typical
-
-
-@inline
 def arc_difference(columns: Array, column: int, first: Array, second: Array) -> float:
     """The weighted great-circle distance between the locations that start at `column`."""
     chord = 0.0
@@ -113,27 +118,24 @@ def arc_difference(columns: Array, column: int, first: Array, second: Array) -> 
     return arc
 
 
-@vectorized
-def _squares(first: Array, second: Array) -> float:
-    total = np.float32(0)
-    for at in range(len(first)):
-        total += (first[at] - second[at]) * (first[at] - second[at])
-    return float(total)
-
-
 @inline
 def vector_difference(spans: Array, span: int, power: float, first: Array, second: Array) -> float:
     start, stop = int(spans[START, span]), int(spans[STOP, span])
     typical: float = spans[TYPICAL, span]
     weight: float = spans[WEIGHT, span]
-    if math.isnan(first[start] + second[start]):
+    if math.isnan(first[np.uint64(start)] + second[np.uint64(start)]):
         return typical
     if power == 2:
-        return weight * math.sqrt(np.float64(_squares(first[start:stop], second[start:stop])))
-    total = 0.0
-    for at in range(start, stop):
-        total = _add(total, np.float64(abs(first[at] - second[at])), power)
-    return weight * _root(total, power)
+        squares = repeat(np.float32(0), _WIDER)
+        for at in range(start, stop, _WIDER):
+            gaps = load_some(first, at, stop, _WIDER) - load_some(second, at, stop, _WIDER)
+            squares = squares + gaps * gaps
+        return weight * math.sqrt(np.float64(add_up(squares)))
+    sums = repeat(0.0, WIDE)
+    for at in range(start, stop, WIDE):
+        differences = load_some(first, at, stop, WIDE) - load_some(second, at, stop, WIDE)
+        sums = _add_lanes(sums, widen(magnitude(differences)), power)
+    return weight * _root(_total(sums, power), power)
 
 
 @inline
@@ -143,6 +145,32 @@ def _add(total: float, difference: float | np.float64, power: float) -> float:
     if power == 1:
         return total + difference
     return max(total, difference) if power == np.inf else total + math.pow(difference, power)
+
+
+@inline
+def _add_lanes(sums: Lanes, differences: Lanes, power: float) -> Lanes:
+    if power == 2:
+        return sums + differences * differences
+    if power == np.inf:
+        return where(differences > sums, differences, sums)
+    return sums + (differences if power == 1 else _raise(differences, power))
+
+
+@inner
+def _raise(bases: Lanes, power: float) -> Lanes:
+    """Whole and half powers take a few multiplications; any other takes a call for each lane."""
+    if power % 0.5:
+        return raised(bases, power)
+    result = roots(bases) if power % 1 else repeat(1.0, WIDE)
+    for _ in range(int(power)):
+        result = result * bases
+    return result
+
+
+@inline
+def _total(sums: Lanes, power: float) -> float:
+    total: float = -lowest(sums * -1.0) if power == np.inf else add_up(sums)
+    return total
 
 
 @inline
@@ -161,13 +189,15 @@ def projected_difference(direction: Array, first: Array, second: Array) -> float
     return along
 
 
-@vectorized
-def _flat_squares(columns: Array, flat: int, first: Array, second: Array) -> float:
-    total = 0.0
-    for column in range(flat):
-        difference = flat_difference(columns, column, first[column], second[column])
-        total += difference * difference
-    return total
+@inline
+def flat_differences(columns: Array, at: int, flat: int, first: Array, second: Array) -> Lanes:
+    """The weighted differences in the WIDE columns from `at`; 0 for those from `flat` on."""
+    gaps = magnitude(load_some(first, at, flat, WIDE) - load_some(second, at, flat, WIDE))
+    around = load_some(columns[PERIOD], at, flat, WIDE) - gaps
+    weighted = where(around < gaps, around, gaps) * load_some(columns[WEIGHT], at, flat, WIDE)
+    caps = load_some(columns[CAP], at, flat, WIDE)
+    capped = where(caps < weighted, caps, weighted)
+    return where(gaps == gaps, capped, load_some(columns[TYPICAL], at, flat, WIDE))
 
 
 @inline
@@ -176,13 +206,11 @@ def distance(
 ) -> float:
     """The distance between two points, always finite. Under cosine it is the chord's length."""
     columns, power = geometry.columns, geometry.power
-    total = 0.0
-    if power == 2:
-        total = _flat_squares(columns, geometry.flat, scalars, other_scalars)
-    else:
-        for column in range(geometry.flat):
-            difference = flat_difference(columns, column, scalars[column], other_scalars[column])
-            total = _add(total, difference, power)
+    sums = repeat(0.0, WIDE)
+    for at in range(0, geometry.flat, WIDE):
+        differences = flat_differences(columns, at, geometry.flat, scalars, other_scalars)
+        sums = _add_lanes(sums, differences, power)
+    total = _total(sums, power)
     for column in range(geometry.flat, len(scalars), 3):
         total = _add(total, arc_difference(columns, column, scalars, other_scalars), power)
     for span in range(geometry.spans.shape[1]):

@@ -37,15 +37,15 @@ def estimate_scales(layout: Layout, scalars: Array, vectors: Array, rows: Array)
     """Scales from these rows of the stored points; there may be none."""
     features, scalars = len(layout.names), scalars.take(rows, axis=0)
     present = np.zeros(features)
-    present[layout.owners] = len(scalars) - np.isnan(scalars).sum(axis=0)
-    ordered = np.sort(scalars.T)
+    ordered = np.sort(np.ascontiguousarray(scalars.T))
+    present[layout.owners] = len(scalars) - np.isnan(ordered).sum(axis=1)
     center, variance = _moments(ordered)
     pooled = np.bincount(layout.owners, variance, features).astype(float)
     if vectors.shape[1]:
         firsts = vectors[rows[:, None], layout.starts[layout.is_long]]
         present[layout.is_long] = len(rows) - np.isnan(firsts).sum(axis=0)
         some = vectors[rows[:: 1 + len(rows) // VECTOR_ROWS]]
-        vector_center, variance = _moments(np.sort(some.T).astype(float))
+        vector_center, variance = _moments(np.sort(some.T.astype(float, order="C")))
         center = np.concatenate([center, vector_center])
         pooled += np.bincount(layout.vector_owners, variance, features)
     spread = np.sqrt(pooled)

@@ -12,7 +12,7 @@ import numpy as np
 from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
 from stream_knn.index.embedding import Embedding
-from stream_knn.index.probes import NONE, THREADS
+from stream_knn.index.probes import NONE, threads
 from stream_knn.index.table import ABSENT, lookup, mix, new_table, store
 from stream_knn.index.window import ALIVE, DIED, KEY, Rows
 from stream_knn.kernel import kernel
@@ -94,9 +94,9 @@ class Generation:
 
     def nearest(self, points: Array, count: int) -> tuple[Array, Array]:
         """Nodes and squared distances, [points, count]. A search that fell short gives NONE."""
-        threads = THREADS if len(points) >= _PARALLEL_SEARCHES else 1
+        workers = threads() if len(points) >= _PARALLEL_SEARCHES else 1
         try:
-            nodes, squares = self._graph.knn_query(points, count, num_threads=threads)
+            nodes, squares = self._graph.knn_query(points, count, num_threads=workers)
         except RuntimeError:  # one search could not reach enough nodes, which fails them all
             if len(points) == 1:
                 return np.full((1, count), NONE), np.zeros((1, count), np.float32)

@@ -126,7 +126,7 @@ class HnswIndex:
         complete = points[:, -1] == 0
         if not complete.all():  # no point of the graph's space stands for a missing value
             chosen, points = chosen[complete], points[complete]
-        wanted = min(generation.unmasked, probes.seqs.shape[2] + math.ceil(self._breadth * share))
+        wanted = min(generation.unmasked, probes.k + math.ceil(self._breadth * share))
         nodes, squares = generation.nearest(points, wanted)
         geometry = self._embedding.geometry
         if generation.start not in self._tightness:
@@ -158,12 +158,14 @@ class HnswIndex:
             probes.horizons[-1:],
             probes.seqs[mine, -1:].copy(),
             probes.distances[mine, -1:].copy(),
+            probes.k,
         )
         self._exact.scan(check, ranges, 0, 1, afresh=True)
-        true = check.distances[check.distances < np.inf]
+        found, true = probes.distances[probe, -1, : probes.k], check.distances[0, 0, : probes.k]
+        true = true[true < np.inf]
         if not len(true):
             return
-        hits = int(np.count_nonzero(probes.distances[probe, -1] <= true[-1] * (1 + 1e-6)))
+        hits = int(np.count_nonzero(found <= true[-1] * (1 + 1e-6)))
         self._hits = self._hits * _RECALL_MEMORY + hits
         self._audited = self._audited * _RECALL_MEMORY + len(true)
         self._excess = max(0.0, self._excess + len(true) * (1 + self._target) / 2 - hits)

@@ -11,11 +11,12 @@ from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry, distance
 from stream_knn.features.layout import Layout
 from stream_knn.features.scales import Scales
-from stream_knn.index.window import DIED, KEY, Rows
+from stream_knn.index.window import DIED, Rows, aligned_empty
 from stream_knn.kernel import inline
+from stream_knn.lanes import load, repeat, shift_in, store, where
 
 # Columns of `Probes.plan`. A probe sees the samples in [FROM, UNTIL) that were alive at TICK, bar
-# those whose key is OWN. The rest tell the engine what the neighbors are for.
+# sample OWN. The rest tell the engine what the neighbors are for.
 FROM: Final = 0
 UNTIL: Final = 1
 TICK: Final = 2
@@ -24,7 +25,10 @@ SLOT: Final = 4  # the row of the answer, or NONE
 TEACHES: Final = 5  # the sample whose labels tune the model, or NONE
 TARGETS: Final = 6  # a bit for each target that it tunes
 LEARNED_SO_FAR: Final = 7
+DEAD: Final = 8  # how many of the window were dead at TICK
 NONE: Final = -1
+
+CHUNK: Final = 8  # lists are handled this many entries at a time
 
 WHOLE_WINDOW: Final = 2**60  # a horizon
 THREADS = min(cpu_count() or 1, 4)
@@ -32,7 +36,7 @@ THREADS = min(cpu_count() or 1, 4)
 
 class Probes(NamedTuple):
     plan: Array
-    """int64 [capacity, 8]"""
+    """int64 [capacity, 9]"""
     scalars: Array
     vectors: Array
     horizons: Array
@@ -41,16 +45,20 @@ class Probes(NamedTuple):
     """int64 [capacity, horizons, k]: nearest first, newer first on a tie, padded with NONE."""
     distances: Array
     """float64 [capacity, horizons, k], padded with infinity."""
+    k: int
+    """The lists are longer, up to a multiple of CHUNK, but only this much of each is right."""
 
     @classmethod
     def allocate(cls, layout: Layout, capacity: int, horizons: tuple[int, ...], k: int) -> "Probes":
+        lists = capacity, len(horizons), -(-k // CHUNK) * CHUNK
         return cls(
-            np.empty((capacity, 8), np.int64),
+            np.empty((capacity, 9), np.int64),
             np.empty((capacity, len(layout.owners))),
             np.empty((capacity, len(layout.vector_owners)), np.float32),
             np.array(horizons, np.int64),
-            np.empty((capacity, len(horizons), k), np.int64),
-            np.empty((capacity, len(horizons), k)),
+            aligned_empty(lists, np.int64),
+            aligned_empty(lists, np.float64),
+            k,
         )
 
 
@@ -82,6 +90,10 @@ class Index(Protocol):
     def restore(self, state: dict[str, Any]) -> None: ...
 
 
+def threads() -> int:
+    return THREADS
+
+
 def share_out(work: Callable[[int, int], None], count: int) -> None:
     """Call `work(start, stop)` on parts of `range(count)`, one for each thread."""
     edges = [count * part // THREADS for part in range(THREADS + 1)]
@@ -96,29 +108,28 @@ def share_out(work: Callable[[int, int], None], count: int) -> None:
 @inline
 def is_visible(rows: Rows, plan: Array, seq: int) -> bool:
     """Whether a sample within the probe's range counts for it."""
-    row = seq - rows.base
-    visible: bool = rows.stamps[row, DIED] > plan[TICK] and rows.stamps[row, KEY] != plan[OWN]
+    visible: bool = seq != plan[OWN] and (
+        not plan[DEAD] or rows.stamps[np.uint64(seq - rows.base), DIED] > plan[TICK]
+    )
     return visible
 
 
 @inline
 def distance_to(rows: Rows, geometry: Geometry, probes: Probes, probe: int, seq: int) -> float:
-    row = np.uint64(seq - rows.base)
-    point, vector = probes.scalars[probe], probes.vectors[probe]
+    row, at = np.uint64(seq - rows.base), np.uint64(probe)
+    point, vector = probes.scalars[at], probes.vectors[at]
     return distance(geometry, point, vector, rows.scalars[row], rows.vectors[row])
 
 
 @inline
-def is_nearer(length: float, seq: int, other_length: float, other_seq: int) -> bool:
-    return length < other_length or (length == other_length and seq > other_seq)
-
-
-@inline
 def insert(seqs: Array, distances: Array, seq: int, length: float) -> None:
-    """Put a neighbor that is nearer than the last into its place in a list."""
-    one = np.uint64(1)
-    place = np.uint64(len(seqs) - 1)
-    while place and is_nearer(length, seq, distances[place - one], seqs[place - one]):
-        seqs[place], distances[place] = seqs[place - one], distances[place - one]
-        place -= one
-    seqs[place], distances[place] = seq, length
+    """Put a neighbor in its place in a list, pushing out the last. It takes no branch to mispredict."""
+    seqs_before, lengths_before = repeat(seq, CHUNK), repeat(-1.0, CHUNK)
+    for at in range(0, len(seqs), CHUNK):
+        old_seqs, lengths = load(seqs, at, CHUNK), load(distances, at, CHUNK)
+        left_seqs, left_lengths = shift_in(seqs_before, old_seqs), shift_in(lengths_before, lengths)
+        yields = (lengths > length) | ((lengths == length) & (old_seqs < seq))
+        pushed = (left_lengths > length) | ((left_lengths == length) & (left_seqs < seq))
+        store(seqs, at, where(yields, where(pushed, left_seqs, seq), old_seqs))
+        store(distances, at, where(yields, where(pushed, left_lengths, length), lengths))
+        seqs_before, lengths_before = old_seqs, lengths

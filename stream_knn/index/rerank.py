@@ -11,7 +11,6 @@ from stream_knn.index.probes import (
     Probes,
     distance_to,
     insert,
-    is_nearer,
     is_visible,
 )
 from stream_knn.index.window import Rows
@@ -52,7 +51,7 @@ def rerank(
     Where too few of them are visible to the probe, nothing is added and the range is left to be
     scanned. `squares`, ascending, times `tightness` squared bound the true distances from below.
     """
-    k = probes.seqs.shape[2]
+    k = probes.k
     for at in range(len(chosen)):
         probe = chosen[at]
         plan, seqs, distances = probes.plan[probe], probes.seqs[probe], probes.distances[probe]
@@ -75,8 +74,9 @@ def rerank(
                     length = distance_to(rows, geometry, probes, probe, seq)
                 taken += 1
                 for horizon in range(shortest, len(seqs)):
-                    if seq >= plan[UNTIL] - probes.horizons[horizon] and is_nearer(
-                        length, seq, distances[horizon, k - 1], seqs[horizon, k - 1]
+                    if (
+                        seq >= plan[UNTIL] - probes.horizons[horizon]
+                        and length <= distances[horizon, k - 1]
                     ):
                         insert(seqs[horizon], distances[horizon], seq, length)
         ranges[probe, UNTIL] = ranges[probe, FROM]

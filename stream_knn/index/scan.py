@@ -7,32 +7,31 @@ segments hold their samples in k-d order under boxes; the others hold them in or
 from typing import Final, NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.cpython.unsafe.numbers import leading_zeros
 
 from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
 from stream_knn.index.probes import (
+    CHUNK,
     FROM,
     NONE,
     UNTIL,
     Probes,
     distance_to,
     insert,
-    is_nearer,
     is_visible,
 )
 from stream_knn.index.sieve import (
     RUN,
     Blocks,
     limit_for,
-    new_lanes,
-    passing,
     prepare,
     sift_block,
     sift_boxes,
 )
 from stream_knn.index.window import BLOCK, Rows
-from stream_knn.kernel import inline, inner, kernel
+from stream_knn.kernel import inline, kernel
+from stream_knn.lanes import Lanes, bits, count_bits, load, lowest, repeat, store, unless_cleared
 
 MAX_SEGMENT: Final = 4 * RUN * RUN * BLOCK
 # Below this share of a sealed segment, measuring a range sample by sample beats searching the tree.
@@ -43,36 +42,58 @@ _BOXED: Final = 0
 _IN_ORDER: Final = 1
 _UNSIFTED: Final = 2
 
+_ONE: Final = np.uint64(1)
+_ALL: Final = ~np.uint64(0)
+
 
 class _Search(NamedTuple):
-    """One probe's search of the range [lower, upper), for one horizon's list."""
+    """One probe's search of a segment's samples in [lower, upper), for one horizon's list."""
 
     probe: int
     horizon: int
+    start: int
     lower: int
     upper: int
+    mode: int
     slack: float
 
 
 @inline
-def _take_nearest(bounds: Array, pending: np.uint64, limit: np.float32) -> tuple[int, np.uint64]:
-    """The pending lane with the lowest bound within the limit, or NONE; and those that remain."""
-    pending &= passing(bounds, RUN, limit)
-    nearest, lowest, rest = NONE, np.float32(np.inf), pending
-    while rest:
-        lane = int(np.int64(trailing_zeros(rest)))
-        rest &= rest - np.uint64(1)
-        if bounds[lane] <= lowest:
-            nearest, lowest = lane, bounds[lane]
-    return nearest, pending & ~(np.uint64(1) << np.uint64(max(nearest, 0)))
+def _lanes_below(count: int) -> np.uint64:
+    return _ALL if count >= 64 else (_ONE << np.uint64(max(count, 0))) - _ONE
 
 
 @inline
-def _first_lanes(count: int) -> np.uint64:
-    return (np.uint64(1) << np.uint64(count)) - np.uint64(1)
+def _take_next(
+    bounds: Lanes, pending: np.uint64, limit: np.float32, mode: int
+) -> tuple[int, np.uint64]:
+    """The next pending lane, or NONE, and those that remain: the nearest box, or else the newest."""
+    choices = pending
+    if mode == _BOXED:
+        pending &= bits(bounds <= limit)
+        choices = pending & bits(bounds == lowest(unless_cleared(pending, bounds, np.inf)))
+    if not choices:
+        return NONE, choices
+    lane = 63 - int(np.int64(leading_zeros(choices)))
+    return lane, pending ^ _ONE << np.uint64(lane)
 
 
-@inner
+@inline
+def _most_promising(bounds: Lanes, lanes: np.uint64, k: int) -> np.uint64:
+    """At least k of these lanes, with the lowest bounds. Measuring them may rule out the rest."""
+    if count_bits(lanes) <= k + 4:
+        return lanes
+    low, high = np.float32(0), -lowest(unless_cleared(lanes, bounds * -1, 0))
+    for _ in range(6):
+        middle = (low + high) / np.float32(2)
+        nearer = lanes & bits(bounds <= middle)
+        enough = count_bits(nearer) >= k
+        lanes = nearer if enough else lanes
+        low, high = (low, middle) if enough else (middle, high)
+    return lanes
+
+
+@inline
 def _search_run(
     rows: Rows,
     geometry: Geometry,
@@ -80,48 +101,57 @@ def _search_run(
     probes: Probes,
     point: Array,
     search: _Search,
-    start: int,
     first: int,
     count: int,
-    mode: int,
 ) -> None:
-    """Search `count` blocks from block number `first`, of the segment that begins at `start`."""
-    seqs = probes.seqs[search.probe, search.horizon]
-    distances = probes.distances[search.probe, search.horizon]
-    plan, last, power = probes.plan[search.probe], len(seqs) - 1, geometry.power
+    """Search `count` blocks from block number `first`."""
+    seqs = probes.seqs[np.uint64(search.probe), np.uint64(search.horizon)]
+    distances = probes.distances[np.uint64(search.probe), np.uint64(search.horizon)]
+    plan, last, power = (
+        probes.plan[np.uint64(search.probe)],
+        np.uint64(probes.k - 1),
+        geometry.power,
+    )
     limit = limit_for(distances[last], search.slack, power)
-    box_bounds, bounds = new_lanes(), new_lanes()
-    pending = np.uint64(0)
-    if mode == _BOXED:
-        sift_boxes(blocks, 0, first - blocks.first, point, power, box_bounds)
-        pending = _first_lanes(count)
-    for step in range(count):
-        offset = count - 1 - step
-        if mode == _BOXED:
-            offset, pending = _take_nearest(box_bounds, pending, limit)
-            if offset == NONE:
-                break
-        block = first + offset - blocks.first
-        lanes = ~np.uint64(0)
-        if mode != _UNSIFTED:
-            sift_block(blocks, block, point, power, bounds)
-            lanes = passing(bounds, BLOCK, limit)
+    boxes, pending = repeat(np.float32(0), RUN), _lanes_below(count)
+    if search.mode == _BOXED:
+        boxes = sift_boxes(blocks, 0, first - blocks.first, point, power)
+    while pending:
+        offset, pending = _take_next(boxes, pending, limit, search.mode)
+        if offset == NONE:
+            return
+        block, in_order = first + offset - blocks.first, (first + offset) * BLOCK
+        bounds, members = repeat(np.float32(0), BLOCK), blocks.members[np.uint64(block)]
+        if search.mode != _UNSIFTED:
+            bounds = sift_block(blocks, block, point, power)
+        lanes = bits(bounds <= limit)
+        if not lanes:
+            continue
+        if search.mode == _BOXED:
+            places = load(members, 0, BLOCK)
+            lanes &= bits(
+                (places >= search.lower - search.start) & (places < search.upper - search.start)
+            )
+        else:
+            lanes &= _lanes_below(search.upper - in_order) & ~_lanes_below(search.lower - in_order)
         while lanes:
-            lane = np.int64(trailing_zeros(lanes))
-            lanes &= lanes - np.uint64(1)
-            seq = int((first + offset) * BLOCK + lane)
-            if mode == _BOXED:
-                seq = start + blocks.members[block, lane]
-            if not search.lower <= seq < search.upper or (
-                mode != _UNSIFTED and bounds[lane] > limit
-            ):
-                continue
-            if not is_nearer(0.0, seq, distances[last], seqs[last]):
-                continue
-            length = distance_to(rows, geometry, probes, search.probe, seq)
-            if is_nearer(length, seq, distances[last], seqs[last]) and is_visible(rows, plan, seq):
-                insert(seqs, distances, seq, length)
-                limit = limit_for(distances[last], search.slack, power)
+            wave = _most_promising(bounds, lanes, probes.k)
+            lanes ^= wave
+            while wave:
+                lane = np.uint64(63) - leading_zeros(wave)
+                wave ^= _ONE << lane
+                seq = (
+                    search.start + members[lane]
+                    if search.mode == _BOXED
+                    else in_order + np.int64(lane)
+                )
+                if distances[last] == 0 and seq < seqs[last]:  # no older copy can displace a newer
+                    continue
+                length = distance_to(rows, geometry, probes, search.probe, seq)
+                if length <= distances[last] and is_visible(rows, plan, seq):
+                    insert(seqs, distances, seq, length)
+            limit = limit_for(distances[last], search.slack, power)
+            lanes &= bits(bounds <= limit)
 
 
 @inline
@@ -132,35 +162,24 @@ def _search_segment(
     probes: Probes,
     point: Array,
     search: _Search,
-    segment: Array,
+    stop: int,
 ) -> None:
-    start, stop, sealed = segment[0], segment[1], segment[2]
-    lower, upper = max(start, search.lower), min(stop, search.upper)
-    if lower >= upper:
-        return
-    search = _Search(search.probe, search.horizon, lower, upper, search.slack)
-    if not sealed or upper - lower < _SLIVER * (stop - start):
-        mode = _UNSIFTED if sealed or len(point) == 0 else _IN_ORDER
-        for end in range((upper + BLOCK - 1) // BLOCK, lower // BLOCK, -RUN):
-            count = min(RUN, end - lower // BLOCK)
-            _search_run(
-                rows, geometry, blocks, probes, point, search, start, end - count, count, mode
-            )
-        return
-    distances, bounds = probes.distances[search.probe, search.horizon], new_lanes()
-    first, end = start // BLOCK, stop // BLOCK
+    first, end = search.start // BLOCK, stop // BLOCK
+    if search.mode != _BOXED:
+        first, end = search.lower // BLOCK, (search.upper + BLOCK - 1) // BLOCK
+    distances = probes.distances[np.uint64(search.probe), np.uint64(search.horizon)]
     runs = (end - first + RUN - 1) // RUN
-    for group in range(0, runs, RUN):
-        sift_boxes(blocks, 1, first - blocks.first + group, point, geometry.power, bounds)
-        pending = _first_lanes(min(RUN, runs - group))
+    for group in range((runs - 1) // RUN * RUN, -1, -RUN):
+        boxes, pending = repeat(np.float32(0), RUN), _lanes_below(min(RUN, runs - group))
+        if search.mode == _BOXED and runs > 1:
+            boxes = sift_boxes(blocks, 1, first - blocks.first + group, point, geometry.power)
         while pending:
-            limit = limit_for(distances[-1], search.slack, geometry.power)
-            run, pending = _take_nearest(bounds, pending, limit)
+            limit = limit_for(distances[probes.k - 1], search.slack, geometry.power)
+            run, pending = _take_next(boxes, pending, limit, search.mode)
             if run != NONE:
                 block = first + (group + run) * RUN
-                count = min(RUN, end - block)
                 _search_run(
-                    rows, geometry, blocks, probes, point, search, start, block, count, _BOXED
+                    rows, geometry, blocks, probes, point, search, block, min(RUN, end - block)
                 )
 
 
@@ -189,16 +208,25 @@ def scan(
         upper = ranges[probe, UNTIL]
         for horizon in range(len(probes.horizons)):
             lower = max(ranges[probe, FROM], probes.plan[probe, UNTIL] - probes.horizons[horizon])
-            if afresh:
-                for place in range(seqs.shape[2]):
-                    seqs[probe, horizon, place] = (
-                        seqs[probe, horizon - 1, place] if horizon else NONE
+            for at in range(0, seqs.shape[2] * afresh, CHUNK):
+                if horizon:
+                    store(seqs[probe, horizon], at, load(seqs[probe, horizon - 1], at, CHUNK))
+                    store(
+                        distances[probe, horizon],
+                        at,
+                        load(distances[probe, horizon - 1], at, CHUNK),
                     )
-                    distances[probe, horizon, place] = (
-                        distances[probe, horizon - 1, place] if horizon else np.inf
-                    )
-            search = _Search(probe, horizon, lower, upper, slack)
+                else:
+                    store(seqs[probe, horizon], at, repeat(np.int64(NONE), CHUNK))
+                    store(distances[probe, horizon], at, repeat(np.inf, CHUNK))
             for at in range(len(segments)):
-                _search_segment(rows, geometry, blocks, probes, point, search, segments[at])
+                start, stop, sealed = segments[at, 0], segments[at, 1], segments[at, 2]
+                low, high = max(start, lower), min(stop, upper)
+                if low < high:
+                    mode = _IN_ORDER if len(point) else _UNSIFTED
+                    if sealed:
+                        mode = _UNSIFTED if high - low < _SLIVER * (stop - start) else _BOXED
+                    search = _Search(probe, horizon, start, low, high, mode, slack)
+                    _search_segment(rows, geometry, blocks, probes, point, search, stop)
             if afresh:
                 upper = min(upper, lower)

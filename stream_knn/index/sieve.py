@@ -6,18 +6,15 @@ nor the arrangement of blocks can change a result.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
-import numba
 import numpy as np
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from stream_knn.batch import Array
 from stream_knn.features.geometry import CAP, PERIOD, TYPICAL, WEIGHT, Geometry
 from stream_knn.index.window import BLOCK
-from stream_knn.kernel import inline, vectorized
+from stream_knn.kernel import inline
+from stream_knn.lanes import Lanes, load, magnitude, repeat, where
 
 RUN: Final = 32  # the blocks under one upper box, and the boxes tested at once
 
@@ -60,25 +57,6 @@ def sieve_rules(geometry: Geometry) -> Array:
     return np.array([gain, fill, np.where(discrete, DISCRETE, period)], np.float32)
 
 
-def _type_lanes(_: object) -> Any:
-    lanes = numba.float32[::1]
-
-    def allocate(context: Any, builder: Any, *_: Any) -> Any:
-        data = cgutils.alloca_once(builder, context.get_data_type(lanes.dtype), size=BLOCK)
-        array = context.make_array(lanes)(context, builder)
-        size, width = (context.get_constant(numba.intp, each) for each in (BLOCK, 4))
-        context.populate_array(
-            array, data=data, shape=[size], strides=[width], itemsize=width, meminfo=None
-        )
-        return array._getvalue()
-
-    return lanes(), allocate
-
-
-new_lanes: Callable[[], Array] = intrinsic(_type_lanes)
-"""float32 [BLOCK] on the calling kernel's stack, where LLVM can keep it in registers."""
-
-
 @inline
 def prepare(blocks: Blocks, scalars: Array, point: Array) -> float:
     """Write a probe's scalars into `point` as the sieve sees them, and return the slack needed."""
@@ -98,79 +76,49 @@ def limit_for(length: float, slack: float, power: float) -> np.float32:
     return np.float32(widened * widened if power == 2 else widened)
 
 
-@vectorized
-def _fold(bounds: Array, parts: Array, lanes: int, power: float) -> None:
+@inline
+def _fold(bounds: Lanes, parts: Lanes, power: float) -> Lanes:
     """Add one column. The largest part is a lower bound for any power."""
     if power == 2:
-        for lane in range(lanes):
-            bounds[lane] += parts[lane] * parts[lane]
-    elif power == 1:
-        for lane in range(lanes):
-            bounds[lane] += parts[lane]
-    else:
-        for lane in range(lanes):
-            bounds[lane] = parts[lane] if parts[lane] > bounds[lane] else bounds[lane]
+        return bounds + parts * parts
+    return bounds + parts if power == 1 else where(parts > bounds, parts, bounds)
 
 
-@vectorized
-def sift_block(blocks: Blocks, block: int, point: Array, power: float, bounds: Array) -> None:
-    """Write a lower bound for each sample of a block into `bounds`."""
-    parts, zero = new_lanes(), np.float32(0)
-    for lane in range(BLOCK):
-        bounds[lane] = zero
+@inline
+def sift_block(blocks: Blocks, block: int, point: Array, power: float) -> Lanes:
+    """A lower bound for each sample of a block."""
+    bounds = repeat(np.float32(0), BLOCK)
     for column in range(len(point)):
-        values, at = blocks.values[np.uint64(block), column], point[column]
-        gain, fill = blocks.rules[GAIN, column], blocks.rules[FILL, column]
-        cycle = blocks.rules[CYCLE, column]
+        gaps = magnitude(load(blocks.values[np.uint64(block), column], 0, BLOCK) - point[column])
+        gain, cycle = blocks.rules[GAIN, column], blocks.rules[CYCLE, column]
         if cycle == np.inf:
-            for lane in range(BLOCK):
-                gap = abs(values[lane] - at) * gain
-                parts[lane] = gap if gap == gap else fill
+            parts = gaps * gain
         elif cycle == DISCRETE:
-            for lane in range(BLOCK):
-                gap = values[lane] - at
-                parts[lane] = (zero if gap == zero else gain) if gap == gap else fill
+            parts = where(gaps > 0, gain, gaps)
         else:
-            for lane in range(BLOCK):
-                gap = abs(values[lane] - at)
-                parts[lane] = (
-                    (gap if gap < cycle - gap else cycle - gap) * gain if gap == gap else fill
-                )
-        _fold(bounds, parts, BLOCK, power)
+            around = magnitude(gaps - cycle)
+            parts = where(around < gaps, around, gaps) * gain
+        bounds = _fold(bounds, where(parts == parts, parts, blocks.rules[FILL, column]), power)
+    return bounds
 
 
-@vectorized
-def sift_boxes(
-    blocks: Blocks, level: int, first: int, point: Array, power: float, bounds: Array
-) -> None:
-    """Write a lower bound for each of the RUN boxes from `first` into `bounds`."""
-    parts, zero = new_lanes(), np.float32(0)
-    for lane in range(RUN):
-        bounds[lane] = zero
+@inline
+def sift_boxes(blocks: Blocks, level: int, first: int, point: Array, power: float) -> Lanes:
+    """A lower bound for each of the RUN boxes from `first`."""
+    bounds = repeat(np.float32(0), RUN)
     for column in range(len(point)):
-        lows = blocks.boxes[level, column, 0, first:]
-        highs = blocks.boxes[level, column, 1, first:]
         at, gain, cycle = point[column], blocks.rules[GAIN, column], blocks.rules[CYCLE, column]
+        below = load(blocks.boxes[level, column, 0], first, RUN) - at
+        above = repeat(at, RUN) - load(blocks.boxes[level, column, 1], first, RUN)
+        gaps = where(below > above, below, above)
         if at != at:
-            for lane in range(RUN):
-                parts[lane] = blocks.rules[FILL, column]
+            parts = repeat(blocks.rules[FILL, column], RUN)
         elif cycle == DISCRETE:
-            for lane in range(RUN):
-                parts[lane] = gain if (lows[lane] > at) | (highs[lane] < at) else zero
+            parts = where(gaps > 0, repeat(gain, RUN), 0)
         else:
-            for lane in range(RUN):
-                below, above = lows[lane] - at, at - highs[lane]
-                direct = below if below > above else above
-                around = cycle + (above if below > above else below)
-                gap = around if around < direct else direct
-                parts[lane] = gap * gain if gap > zero else zero
-        _fold(bounds, parts, RUN, power)
-
-
-@vectorized
-def passing(bounds: Array, lanes: int, limit: np.float32) -> np.uint64:
-    """A bit for each lane whose bound is within the limit."""
-    bits = np.uint64(0)
-    for lane in range(lanes):
-        bits |= np.uint64(bounds[lane] <= limit) << np.uint64(lane)
-    return bits
+            if cycle < np.inf:
+                around = where(below > above, above, below) + cycle
+                gaps = where(around < gaps, around, gaps)
+            parts = where(gaps > 0, gaps * gain, 0)
+        bounds = _fold(bounds, parts, power)
+    return bounds

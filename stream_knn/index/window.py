@@ -5,14 +5,18 @@ place, stamped with the tick at which it died, so that earlier queries of the sa
 see it. Sample `seq` lives in row `seq - base`.
 """
 
+import math
 from typing import Any, Final, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from stream_knn.batch import Array
 from stream_knn.features.layout import Layout
 
 BLOCK: Final = 64  # `base` is a multiple of this, so that the exact index's blocks are whole
+
+_CACHE_LINE = 64
 
 # Columns of `Rows.stamps`.
 KEY: Final = 0
@@ -40,10 +44,20 @@ class Rows(NamedTuple):
     base: int
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An array that starts on a cache line, so that no wide load straddles two."""
+    if (dtype := np.dtype(dtype)).hasobject:
+        return np.empty(shape, dtype)
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
 def slide(column: Array, start: int, stop: int, needed: int) -> Array:
     """Move `column[start:stop]` to the front of an array with comfortably over `needed` rows."""
     if not needed + needed // 16 <= len(column) <= 4 * needed:
-        moved = np.empty((needed + needed // 8, *column.shape[1:]), column.dtype)
+        moved = aligned_empty((needed + needed // 8, *column.shape[1:]), column.dtype)
         moved[: stop - start] = column[start:stop]
         return moved
     # In one dimension NumPy copies overlapping ranges without a temporary.

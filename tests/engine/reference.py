@@ -29,7 +29,8 @@ class Reference:
     def query(self, id, x, time, due):
         self._advance(time)
         others = [(abs(x - s[0]), name, s[1]) for name, s in self.window.items() if name != id]
-        nearest = sorted(others[::-1], key=lambda each: each[0])[: self.k]
+        others.reverse()  # the newer is nearer on a tie
+        nearest = sorted(others, key=lambda each: each[0])[: self.k]
         answer = nearest, len(self.window), self.counts["learned"]
         note = self.notes.get(id)
         if note and note.state == "forgotten" and time > note.time:

@@ -6,5 +6,5 @@
 - `history`: the learned state as it was, so that a late label scores what was really said.
 - `metric`: the learned distance.
 - `drift`: notices when the older samples stop helping.
-- `step`: takes each probe through all of these.
+- `step`: takes each probe through all of these, by way of `forecast` and `lessons`.
 """

@@ -19,10 +19,11 @@ from stream_knn.kernel import inner
 MARGIN: Final = 0.02
 THRESHOLD: Final = 10.0
 
-_RECENT = 128
+# The change began an unknown time ago, so several spans are tried.
+_RECENT = (16, 32, 64, 128, 256)
 _BEFORE = 1024
 # A feature has moved if its mean did by this many standard errors.
-_SIGNIFICANT = 4.0
+_SIGNIFICANT = 4.5
 _NAMED = 3
 
 
@@ -46,10 +47,18 @@ def watch_horizons(watch: Array, losses: Array) -> int:
     return NONE
 
 
+def _shift(new: Array, old: Array) -> float:
+    """The distance between two groups' means, in standard errors."""
+    new, old = (part[~np.isnan(part[:, 0])] for part in (new, old))
+    if not (len(new) and len(old) and (variance := np.vstack([new, old]).var(axis=0).sum())):
+        return 0.0
+    error = np.sqrt(variance * (1 / len(new) + 1 / len(old)))
+    return float(np.linalg.norm(new.mean(axis=0) - old.mean(axis=0)) / error)
+
+
 def moved_features(layout: Layout, rows: Rows, lo: int, seq: int) -> list[str]:
     """The features in which the samples just before `seq` differ most from earlier ones."""
-    start, stop = max(lo, seq - _RECENT - _BEFORE) - rows.base, seq - rows.base
-    recent = min(_RECENT, (stop - start) // 2)
+    start, stop = max(lo, seq - _BEFORE) - rows.base, seq - rows.base
     shifts = {}
     for feature, name in enumerate(layout.names):
         first = layout.starts[feature]
@@ -61,9 +70,6 @@ def moved_features(layout: Layout, rows: Rows, lo: int, seq: int) -> list[str]:
         elif layout.periods[feature] < np.inf:
             angles = values * (2 * np.pi / layout.periods[feature])
             values = np.hstack([np.cos(angles), np.sin(angles)])
-        new, old = (part[~np.isnan(part[:, 0])] for part in (values[-recent:], values[:-recent]))
-        if len(new) and len(old) and (variance := np.vstack([new, old]).var(axis=0).sum()):
-            error = np.sqrt(variance * (1 / len(new) + 1 / len(old)))
-            shifts[name] = float(np.linalg.norm(new.mean(axis=0) - old.mean(axis=0)) / error)
+        shifts[name] = max(_shift(values[-recent:], values[:-recent]) for recent in _RECENT)
     moved = [name for name, shift in shifts.items() if shift > _SIGNIFICANT]
     return sorted(moved, key=lambda name: -shifts[name])[:_NAMED]

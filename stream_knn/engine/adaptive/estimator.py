@@ -9,15 +9,16 @@ from stream_knn.engine.adaptive.blend import PIECES, new_fit
 from stream_knn.engine.adaptive.drift import moved_features, new_watch
 from stream_knn.engine.adaptive.experts import PER_HORIZON
 from stream_knn.engine.adaptive.history import RINGS, History, slots_for
+from stream_knn.engine.adaptive.memory import WEIGHTS, WORK_ROWS, Skills, Work
 from stream_knn.engine.adaptive.metric import MIN_SAMPLES, Metric
-from stream_knn.engine.adaptive.step import WEIGHTS, WORK_ROWS, Skills, Work, step_all
+from stream_knn.engine.adaptive.step import step_all
 from stream_knn.engine.adaptive.trend import count_terms, make_basis
 from stream_knn.engine.answers import Answers
 from stream_knn.engine.estimator import Estimator
 from stream_knn.engine.plan import Plan
 from stream_knn.engine.stats import DriftEvent
 from stream_knn.engine.verdict import BAND
-from stream_knn.features.geometry import Geometry, Units, build_geometry
+from stream_knn.features.geometry import WIDE, Geometry, Units, build_geometry
 from stream_knn.features.scales import Scales
 from stream_knn.index.probes import FROM, LEARNED_SO_FAR, NONE, TEACHES
 from stream_knn.index.window import LEARNED_AT, Rows
@@ -32,7 +33,7 @@ def _new_work(plan: Plan, columns: int) -> Work:
         np.empty((experts, columns)),
         np.empty((WORK_ROWS, columns)),
         np.empty((horizons + 2, k)),
-        np.empty((4, line)),
+        np.empty((5, line + WIDE)),
         np.empty((PIECES, PIECES)),
         np.empty(capacity, np.int64),
     )

@@ -13,16 +13,18 @@ import numpy as np
 from stream_knn.batch import Array
 from stream_knn.features.geometry import (
     OWNER,
+    WIDE,
     Geometry,
     arc_difference,
-    flat_difference,
+    flat_differences,
     projected_difference,
     vector_difference,
 )
 from stream_knn.features.layout import Layout
 from stream_knn.index.probes import Probes
 from stream_knn.index.window import Rows
-from stream_knn.kernel import inner
+from stream_knn.kernel import inline, inner
+from stream_knn.lanes import load, store
 
 # The soft vote fades by e over this share of the neighbors' mean squared distance.
 SOFTNESS: Final = 0.3
@@ -74,7 +76,9 @@ class Metric:
         _, stretches, directions = np.linalg.svd(self._projection)
         gains[self._numbers] = stretches[-1]
         self.gradient.frame[:] = self._projection * scale
-        return gains, np.sqrt(stretches**2 - stretches[-1] ** 2)[:, None] * directions * scale
+        return gains, np.sqrt((stretches - stretches[-1]) * (stretches + stretches[-1]))[
+            :, None
+        ] * directions * scale
 
     def step(self) -> None:
         sums, features = self.gradient.sums, len(self._log_gains)
@@ -108,7 +112,7 @@ class Metric:
         self._steps, self.gradient.sums[:] = state[2:]
 
 
-@inner
+@inline
 def _add_parts(
     geometry: Geometry,
     frame: Array,
@@ -117,14 +121,18 @@ def _add_parts(
     rows: Rows,
     row: int,
     pull: float,
+    by_column: Array,
     out: Array,
 ) -> None:
-    """Add `pull` times each feature's squared difference, then each product of projected ones."""
+    """Add `pull` times each squared difference, and each product of projected ones, to `out`.
+
+    Those of the flat columns go to `by_column` instead.
+    """
     columns, spans = geometry.columns, geometry.spans
     first, second = probes.scalars[probe], rows.scalars[row]
-    for column in range(geometry.flat):
-        part = flat_difference(columns, column, first[column], second[column])
-        out[np.uint64(columns[OWNER, column])] += pull * part * part
+    for at in range(0, geometry.flat, WIDE):
+        parts = flat_differences(columns, at, geometry.flat, first, second)
+        store(by_column, at, load(by_column, at, WIDE) + parts * parts * pull)
     for column in range(geometry.flat, len(first), 3):
         part = arc_difference(columns, column, first, second)
         out[int(columns[OWNER, column])] += pull * part * part
@@ -153,9 +161,10 @@ def add_gradient(
     horizon: int,
     merits: Array,
     soft: Array,
+    by_column: Array,
     out: Array,
 ) -> None:
-    """Add one neighborhood's gradient to `out`. `soft` is scratch, as long as `merits`.
+    """Add one neighborhood's gradient to `out`. `soft` and `by_column` are scratch.
 
     `merits` says how much more of each neighbor's vote would have helped, and is NaN for one that
     has no label. The vote's softness follows the distances, so scaling them all changes nothing.
@@ -174,7 +183,7 @@ def add_gradient(
             soft[place] = math.exp(-distances[place] * distances[place] / softness)
             total += soft[place]
             mean += soft[place] * merits[place]
-    common = 0.0
+    common, by_column[: geometry.flat] = 0.0, 0.0
     for place in range(len(merits)):
         if merits[place] == merits[place]:
             soft[place] *= (mean / total - merits[place]) / (total * softness)
@@ -182,4 +191,8 @@ def add_gradient(
     for place in range(len(merits)):
         if merits[place] == merits[place]:
             row = seqs[place] - rows.base
-            _add_parts(geometry, frame, probes, probe, rows, row, soft[place] - common, out)
+            _add_parts(
+                geometry, frame, probes, probe, rows, row, soft[place] - common, by_column, out
+            )
+    for column in range(geometry.flat):
+        out[np.uint64(geometry.columns[OWNER, column])] += by_column[column]

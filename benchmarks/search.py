@@ -1,0 +1,138 @@
+"""Textbook search over a sliding window, beside hnswlib, USearch and faiss. Times are one core's."""
+
+import time
+
+import faiss
+import numpy as np
+from pyarrow import csv
+
+from benchmarks.common import (
+    arguments,
+    cpu_time,
+    feed,
+    mixed,
+    one_core,
+    show,
+    stream_file,
+    wall_time,
+)
+from benchmarks.kafka_bench import NUMBERS
+from benchmarks.search_peers import PEERS
+from stream_knn.engine import Engine
+from tests.streams import configure, drifting_clusters, samples
+
+K, BLOCK, RECALL, RATIOS = 10, 256, 0.99, (1, 20)
+CHECKS = 6  # steps at which recall is measured; the worst counts
+# A peer's inserts are timed on this many samples at most, so that a run ends in minutes. That
+# spares the graphs most of the recall that they lose over a turnover.
+GRAPH_STEPS = 6144
+
+
+def flights(data):
+    table = csv.read_csv(stream_file(data, "flights"))
+    values = np.column_stack([table[name].to_numpy() for name in NUMBERS])
+    return np.nan_to_num((values - np.nanmean(values, 0)) / np.nanstd(values, 0)), 50_000
+
+
+def clusters(size):
+    return lambda _: (drifting_clusters(np.random.default_rng(size), 150_000, size), 100_000)
+
+
+PARTS = {"flights": flights, "128": clusters(128), "384": clusters(384)}
+
+
+def recall(points, asked, found_distances, stop, window):
+    """Judged by distance, against the samples before `stop`."""
+    held = points[stop - window : stop]
+    true = np.linalg.norm(held[faiss.knn(asked, held, K)[1]] - asked[:, None], axis=2).max(axis=1)
+    return float((found_distances <= true[:, None] * (1 + 1e-4) + 1e-6).mean())
+
+
+def measure_peer(name, points, window):
+    """Seconds a sample, and a query at the cheapest breadth that holds the recall; or None."""
+    peer, inserting = PEERS[name](points[:window]), 0.0
+    steps = len(points) - window - 2 * BLOCK if "faiss" in name else GRAPH_STEPS
+    starts = range(window, window + steps, BLOCK)
+    seconds, worst = dict.fromkeys(peer.BREADTHS, 0.0), {}
+    checks = [starts[len(starts) * (1 + at) // CHECKS - 1] for at in range(CHECKS)]
+    for start in starts:
+        inserting += cpu_time(lambda: peer.replace(points[start : start + BLOCK]))  # noqa: B023
+        asked = points[start + BLOCK : start + 2 * BLOCK]
+        for breadth in list(seconds) if start in checks else ():
+            before = time.process_time()
+            seqs = peer.search(asked, K, breadth)
+            seconds[breadth] += time.process_time() - before
+            distances = np.linalg.norm(points[seqs] - asked[:, None], axis=2)
+            worst[breadth] = min(
+                worst.get(breadth, 1), recall(points, asked, distances, start + BLOCK, window)
+            )
+            if worst[breadth] < RECALL:
+                del seconds[breadth]
+    if not seconds:
+        return None
+    best = min(seconds, key=seconds.get)
+    return inserting / len(starts) / BLOCK, seconds[best] / CHECKS / BLOCK, worst[best]
+
+
+def measure_ours(points, window, ratio, timer):
+    """Seconds for a sample and its queries, the worst recall, and the index that `auto` chose."""
+    size, rng = points.shape[1], np.random.default_rng(0)
+    features = size if size < 32 else {"v": {"kind": "vector", "size": size}}
+    config = configure(features, window=window, adaptive=False, k=K, scale="none")
+    engine, seconds, worst, done = Engine(config), 0.0, 1.0, 0
+    feed(engine, samples(config, points[:window], np.zeros(window), prefix="old"))
+    step = (len(points) - window - BLOCK) // CHECKS
+    for start in range(window, window + CHECKS * step, step):
+        # At 20 queries a sample, the first tenth of each step is timed.
+        stop = start + (step if ratio == 1 else step // 10)
+        ahead = (
+            np.arange(start, stop).repeat(ratio)
+            + 1
+            + rng.integers(BLOCK, size=(stop - start) * ratio)
+        )
+        batch = mixed(config, points[start:stop], points[ahead], start * (ratio + 1))
+        seconds += timer(lambda: feed(engine, batch))  # noqa: B023
+        done += stop - start
+        asked = points[stop : stop + BLOCK]
+        found = feed(engine, mixed(config, points[stop : stop + 1], asked, -start * 1000))
+        worst = min(worst, recall(points, asked, found, stop, window))
+        rest = points[stop + 1 : start + step]
+        if len(rest):
+            engine.process(samples(config, rest, np.zeros(len(rest)), prefix=f"rest{start}-"))
+    return seconds / done, worst, engine.stats().index
+
+
+def compare(name, data):
+    points, window = PARTS[name](data)
+    points = points.astype(np.float32)
+    peers = {peer: measure_peer(peer, points, window) for peer in PEERS}
+    rows, results = [], {}
+    for peer, found in peers.items():
+        costs = [f"{(found[0] + ratio * found[1]) * 1e6:.0f}" if found else "-" for ratio in RATIOS]
+        rows.append([peer, *costs, f"{found[2]:.3f}" if found else f"under {RECALL}"])
+    with one_core():
+        ours = [measure_ours(points, window, ratio, cpu_time) for ratio in RATIOS]
+    both = [measure_ours(points, window, ratio, wall_time) for ratio in RATIOS]
+    for label, runs in (
+        (f"stream_knn ({ours[0][2]})", ours),
+        ("the same, wall time on all cores", both),
+    ):
+        rows.append(
+            [label, *(f"{run[0] * 1e6:.0f}" for run in runs), f"{min(run[1] for run in runs):.3f}"]
+        )
+    for ratio, run in zip(RATIOS, ours, strict=True):
+        costs = {peer: found[0] + ratio * found[1] for peer, found in peers.items() if found}
+        best = min(costs, key=costs.get)
+        results[f"search, {name}, {ratio}:1, against {best}"] = costs[best] / run[0]
+    header = ["µs for a sample and", *(f"{ratio} queries" for ratio in RATIOS), "worst recall"]
+    show(f"{name}: {points.shape[1]} dimensions, window {window:,}", header, rows)
+    return results
+
+
+def main(data, parts=tuple(PARTS)):
+    """Returns how many times faster than the best peer each row is."""
+    return {row: ratio for name in parts for row, ratio in compare(name, data).items()}
+
+
+if __name__ == "__main__":
+    print(main(*arguments(__doc__, PARTS)))

@@ -1,0 +1,134 @@
+"""From the votes and the trend to one calibrated figure."""
+
+import math
+from typing import Final
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.engine.adaptive.blend import (
+    AGILE,
+    BASE,
+    COEFFICIENTS,
+    LEVEL,
+    STEADY,
+    TREND,
+    add_evidence,
+    softmax,
+)
+from stream_knn.engine.adaptive.history import History
+from stream_knn.engine.adaptive.memory import (
+    AGILE_VOTE,
+    BASE_RATE,
+    BLENDED,
+    FINAL,
+    LEAD,
+    LOG_BASE,
+    OWN_VOTE,
+    RECENT_TREND,
+    SEEN,
+    SPREAD,
+    STEADY_VOTE,
+    Work,
+)
+from stream_knn.kernel import inline, inner
+
+BASE_MEMORY: Final = 20_000
+# The trend counts for half once it has seen this many labels.
+TREND_TRIAL: Final = 300
+# Half of the trend's level is discounted as old news where labels lag by this many samples.
+STALE: Final = 1000
+# The share of the base rate in a vote, so that a unanimous one is finite evidence.
+AGILE_DOUBT: Final = 0.04
+STEADY_DOUBT: Final = 0.2
+# The agile mix overrules the blend once it leads by this much, as it does just after a change.
+OVERRULE: Final = 2.0
+
+
+@inline
+def smoothed(share: float, seen: float) -> float:
+    seen = min(seen, BASE_MEMORY)
+    return (share * seen + 0.5) / (seen + 1)
+
+
+@inner
+def weigh_evidence(
+    history: History, slot: int, lag: float, is_class: bool, debuts: Array, tick: int, work: Work
+) -> None:
+    """Express the votes as offsets from the base rate. The trend is in place already."""
+    beliefs, losses, rows = history.beliefs[slot], history.losses[slot], work.rows
+    for column in range(rows.shape[1]):
+        base = np.float64(beliefs[BASE_RATE, column])
+        trust = losses[SEEN] / (losses[SEEN] + TREND_TRIAL)
+        rows[TREND, column] -= beliefs[RECENT_TREND, column] * lag / (lag + STALE)
+        rows[TREND, column] *= trust
+        rows[LEVEL, column] = beliefs[RECENT_TREND, column] * trust
+        if not is_class:
+            per_spread = 1 / losses[SPREAD] if losses[SPREAD] else 0.0
+            for piece, vote in ((AGILE, AGILE_VOTE), (STEADY, STEADY_VOTE)):
+                rows[piece, column] = (rows[vote, column] - base) * per_spread
+            rows[BASE, column], rows[LOG_BASE, column] = 0.0, 0.0
+        elif debuts[column] > tick:
+            rows[:AGILE_VOTE, column], rows[LOG_BASE, column] = 0.0, -np.inf
+        else:
+            base = smoothed(base, losses[SEEN])
+            rows[BASE, column] = rows[LOG_BASE, column] = math.log(base)
+            agile, steady = rows[AGILE_VOTE, column] / base, rows[STEADY_VOTE, column] / base
+            rows[AGILE, column] = math.log(agile * (1 - AGILE_DOUBT) + AGILE_DOUBT)
+            rows[STEADY, column] = math.log(steady * (1 - STEADY_DOUBT) + STEADY_DOUBT)
+
+
+@inner
+def blend_figures(
+    history: History, slot: int, fit: Array, first: int, is_class: bool, work: Work
+) -> None:
+    """Blend the evidence into the final figure, and give each horizon its share of the votes."""
+    rows, losses, by_horizon = work.rows, history.losses[slot], work.lines[2]
+    blended, horizons = rows[BLENDED], len(work.labels) - 2
+    for column in range(len(blended)):
+        blended[column] = rows[LOG_BASE, column]
+    add_evidence(fit, rows, blended)
+    if is_class:
+        softmax(blended)
+    else:
+        blended[0] = history.beliefs[slot, BASE_RATE, 0] + blended[0] * losses[SPREAD]
+    # The blend earns its say: until it has seen some labels, the neighbors' vote stands.
+    overruled = 1 / (1 + math.exp(2 * (OVERRULE - losses[LEAD])))
+    overruled = max(overruled, 1 / (1 + (losses[SEEN] / 20) ** 2))
+    agile, steady = max(fit[COEFFICIENTS, AGILE], 0.01), max(fit[COEFFICIENTS, STEADY], 0.01)
+    steadiness = (1 - overruled) * steady / (agile + steady)
+    known = 0
+    for column in range(len(blended)):
+        vote = rows[AGILE_VOTE, column]
+        rows[FINAL, column] = blended[column] + overruled * (vote - blended[column])
+        rows[OWN_VOTE, column] = vote + steadiness * (rows[STEADY_VOTE, column] - vote)
+        known += rows[LOG_BASE, column] > -np.inf
+    for column in range(len(blended) * is_class):  # no class is ever ruled out
+        if rows[LOG_BASE, column] > -np.inf:
+            rows[FINAL, column] += (1 / known - rows[FINAL, column]) / (losses[SEEN] + 3)
+    for horizon in range(horizons):
+        share = (horizon >= first) / (horizons - first)
+        by_horizon[horizon] += steadiness * (share - by_horizon[horizon])
+
+
+@inline
+def neighbors_deviation(labels: Array, by_horizon: Array, center: float) -> float:
+    """The neighbors' mean absolute deviation, over the horizons in use."""
+    deviation = 0.0
+    for horizon in range(len(labels)):
+        total, count = 0.0, 0
+        for label in labels[horizon]:
+            if label == label:
+                total += abs(label - center)
+                count += 1
+        deviation += by_horizon[horizon] * total / max(count, 1)
+    return deviation
+
+
+@inline
+def effective_horizon(horizons: Array, shares: Array, size: int) -> int:
+    """The geometric mean of the horizons, each by its share of the vote."""
+    total = 0.0
+    for horizon in range(len(horizons)):
+        total += shares[horizon] * math.log(max(1, min(horizons[horizon], size)))
+    return round(math.exp(total))

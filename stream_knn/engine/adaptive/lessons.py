@@ -1,0 +1,175 @@
+"""What each part of the adaptive estimator learns from one label."""
+
+import math
+from typing import Final
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.engine.adaptive.blend import (
+    STEADY,
+    TREND,
+    refit,
+    softmax,
+)
+from stream_knn.engine.adaptive.experts import (
+    DISCOUNT,
+    loss_of,
+)
+from stream_knn.engine.adaptive.forecast import BASE_MEMORY, smoothed
+from stream_knn.engine.adaptive.history import NOW, History
+from stream_knn.engine.adaptive.memory import (
+    AGILE_VOTE,
+    BASE_RATE,
+    BLENDED,
+    LEAD,
+    LOG_BASE,
+    OWN_VOTE,
+    RECENT_TREND,
+    RESIDUAL,
+    SEEN,
+    SPREAD,
+    WEIGHTS,
+    Work,
+)
+from stream_knn.engine.adaptive.metric import Gradient, add_gradient
+from stream_knn.engine.adaptive.trend import descend, evaluate
+from stream_knn.engine.verdict import (
+    MIN_ERRORS,
+    OUTLIER,
+)
+from stream_knn.features.geometry import Geometry
+from stream_knn.index.probes import TEACHES, Probes
+from stream_knn.index.table import mix
+from stream_knn.index.window import Rows
+from stream_knn.kernel import inline, inner
+
+LEVEL_MEMORY: Final = 200
+WILD: Final = 100.0  # spreads
+MAX_SEEN: Final = 1e6
+MAX_RESIDUAL: Final = 3.0  # spreads
+DRAWS: Final = 2  # the horizons that each label teaches the distance at
+
+
+@inline
+def _residual(forecast: Array, is_class: bool, truth: float, spread: float, out: Array) -> None:
+    for column in range(len(out)):
+        if is_class:
+            out[column] = (column == truth) - forecast[column]
+        else:
+            miss = (truth - forecast[0]) / spread if spread else 0.0
+            out[0] = min(max(miss, -MAX_RESIDUAL), MAX_RESIDUAL)
+
+
+@inner
+def learn_trend(
+    history: History,
+    squares: Array,
+    scalars: int,
+    count: int,
+    is_class: bool,
+    truth: float,
+    work: Work,
+) -> None:
+    """Move the trend, the level and the base rate toward a label."""
+    beliefs, losses = history.beliefs[NOW], history.losses[NOW]
+    terms, sizes = work.lines[0, :count], work.lines[1, :count]
+    line, residual = work.rows[TREND], work.rows[RESIDUAL]
+    evaluate(beliefs[WEIGHTS:], terms, sizes, line)
+    for column in range(len(line)):
+        beliefs[RECENT_TREND, column] += (
+            line[column] - beliefs[RECENT_TREND, column]
+        ) / LEVEL_MEMORY
+        base = np.float64(beliefs[BASE_RATE, column])
+        if not is_class:
+            line[column] = base + line[column] * losses[SPREAD]
+        elif work.rows[LOG_BASE, column] > -np.inf or column == truth:
+            line[column] += math.log(smoothed(base, losses[SEEN]))
+        else:
+            line[column] = -np.inf
+    if is_class:
+        softmax(line)
+    _residual(line, is_class, truth, losses[SPREAD], residual)
+    descend(beliefs[WEIGHTS:], squares, scalars, terms, sizes, residual)
+    losses[SEEN] = min(losses[SEEN] + 1, MAX_SEEN)
+    step = 1 / min(losses[SEEN], BASE_MEMORY)
+    for column in range(len(line)):
+        surprise = ((column == truth) if is_class else truth) - beliefs[BASE_RATE, column]
+        if not is_class and losses[SEEN] > 1:
+            if losses[SPREAD] and losses[SEEN] > MIN_ERRORS:
+                limit = OUTLIER * losses[SPREAD]
+                surprise = min(max(surprise, -limit), limit)
+            losses[SPREAD] += (abs(surprise) - losses[SPREAD]) * max(step, 1 / 2000)
+        beliefs[BASE_RATE, column] += step * surprise
+
+
+@inner
+def learn_mixes(
+    history: History,
+    slot: int,
+    fit: Array,
+    is_class: bool,
+    truth: float,
+    error: float,
+    lag: float,
+    work: Work,
+) -> None:
+    """Score the experts and the blend by what they said, and leave each expert's loss in a line."""
+    losses, rows, residual = history.losses[NOW], work.rows, work.rows[RESIDUAL]
+    for expert in range(len(work.votes)):
+        loss = work.lines[3, expert] = loss_of(work.votes[expert], is_class, truth, error)
+        losses[expert] = DISCOUNT * losses[expert] + loss
+    lead = loss_of(rows[BLENDED], is_class, truth, error)
+    lead -= loss_of(rows[AGILE_VOTE], is_class, truth, error)
+    losses[LEAD] = DISCOUNT * losses[LEAD] + lead / (1 + lag * (1 - DISCOUNT))
+    # A class that is new, or a wild label among the neighbors, says nothing about the blend.
+    if rows[LOG_BASE, int(truth)] > -np.inf if is_class else abs(rows[STEADY, 0]) < WILD:
+        _residual(rows[BLENDED], is_class, truth, history.losses[slot, SPREAD], residual)
+        refit(fit, rows, rows[BLENDED, : len(residual) * is_class], residual, lag, work.square)
+
+
+@inner
+def learn_distance(
+    geometry: Geometry,
+    gradient: Gradient,
+    rows: Rows,
+    probes: Probes,
+    probe: int,
+    is_class: bool,
+    truth: float,
+    spread: float,
+    work: Work,
+) -> None:
+    """Add the gradient at a few horizons, drawn by their share of the vote."""
+    residual, by_horizon = work.rows[RESIDUAL], work.lines[2]
+    merits, soft, horizons = work.labels[-2], work.labels[-1], len(probes.horizons)
+    total = work.lines[3, : gradient.sums.shape[1]]
+    _residual(work.rows[OWN_VOTE], is_class, truth, spread, residual)
+    total[:] = 0.0
+    mark = (mix(probes.plan[probe, TEACHES]) >> 8 & 1023) / 1024 / DRAWS
+    for horizon in range(horizons):
+        mark -= by_horizon[horizon]
+        if mark < 0:
+            mark %= 1 / DRAWS
+            for place in range(len(merits)):
+                label = merits[place] = work.labels[horizon, place]
+                if label == label and is_class:
+                    merits[place] = residual[int(label)]
+                elif label == label:
+                    offset = (label - work.rows[OWN_VOTE, 0]) / spread if spread else 0.0
+                    merits[place] = residual[0] * min(max(offset, -MAX_RESIDUAL), MAX_RESIDUAL)
+            add_gradient(
+                geometry,
+                gradient.frame,
+                rows,
+                probes,
+                probe,
+                horizon,
+                merits,
+                soft,
+                work.lines[4],
+                total,
+            )
+    for at in range(len(total)):
+        gradient.sums[0, at] += total[at]
+        gradient.sums[1, at] += total[at] * total[at]

@@ -1,0 +1,246 @@
+"""SIMD values for kernels.
+
+A `Lanes` holds a fixed number of values in registers. Arithmetic and comparisons work lane by
+lane, and a scalar operand stands for itself in every lane. LLVM maps them to whatever the CPU has.
+The search needs this because its loops are too short for the compiler to vectorize well by itself.
+Nothing here checks bounds: arrays are one-dimensional, contiguous and long enough.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+Lanes = Any
+Build = Callable[..., Any]
+
+_I32 = ir.IntType(32)
+
+
+class LanesType(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any, width: int) -> None:
+        self.dtype, self.width = dtype, width
+        super().__init__(f"lanes_{width}_{dtype}")
+
+
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, lanes: LanesType) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.width))
+
+
+register_model(LanesType)(_Model)
+
+
+def _pick(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(places))(places))
+
+
+def _spread(builder: Any, value: Any, width: int) -> Any:
+    one = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, _I32(0))
+    return _pick(builder, one, one, [0] * width)
+
+
+def _as_lanes(context: Any, builder: Any, value: Any, given: Any, wanted: LanesType) -> Any:
+    if isinstance(given, LanesType):
+        return value
+    return _spread(builder, context.cast(builder, value, given, wanted.dtype), wanted.width)
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def _suffix(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _operator(function: Any, build: Build, compares: bool = False) -> None:
+    """Define a binary operator whose left operand is lanes."""
+
+    class Template(AbstractTemplate):  # type: ignore[misc]
+        def generic(self, given: tuple[Any, ...], _: object) -> Any:
+            if len(given) == 2 and isinstance(given[0], LanesType):
+                return (LanesType(types.boolean, given[0].width) if compares else given[0])(*given)
+            return None
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        left, right = signature.args
+        return build(builder, values[0], _as_lanes(context, builder, values[1], right, left))
+
+    infer_global(function)(Template)
+    lower_builtin(function, LanesType, types.Any)(lower)
+
+
+def _comparison(symbol: str) -> Build:
+    """False where either side is NaN."""
+
+    def build(builder: Any, left: Any, right: Any) -> Any:
+        is_integer = isinstance(left.type.element, ir.IntType)
+        return (builder.icmp_signed if is_integer else builder.fcmp_ordered)(symbol, left, right)
+
+    return build
+
+
+_operator(operator.add, lambda builder, left, right: builder.fadd(left, right))
+_operator(operator.sub, lambda builder, left, right: builder.fsub(left, right))
+_operator(operator.mul, lambda builder, left, right: builder.fmul(left, right))
+_operator(operator.and_, lambda builder, left, right: builder.and_(left, right))
+_operator(operator.or_, lambda builder, left, right: builder.or_(left, right))
+for _symbol, _name in (("<", "lt"), ("<=", "le"), ("==", "eq"), (">=", "ge"), (">", "gt")):
+    _operator(getattr(operator, _name), _comparison(_symbol), compares=True)
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any, vector: Any) -> Any:
+    """A pointer to `array[start]`, which are the first two arguments."""
+    data = context.make_array(signature.args[0])(context, builder, values[0]).data
+    return builder.bitcast(builder.gep(data, [values[1]]), vector.as_pointer())
+
+
+def _load(_: object, array: Any, start: Any, width: Any) -> Any:
+    """`array[start : start + width]`, for a constant width."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        return builder.load(_address(context, builder, signature, values, vector), align=4)
+
+    return LanesType(array.dtype, width.literal_value)(array, types.intp, width), build
+
+
+def _load_some(_: object, array: Any, start: Any, stop: Any, width: Any) -> Any:
+    """Like `load`, but with zeros in place of whatever lies from `stop` on."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        count = _spread(
+            builder, builder.trunc(builder.sub(values[2], values[1]), _I32), vector.count
+        )
+        mask = builder.icmp_signed("<", count.type(list(range(vector.count))), count)
+        pointer = _address(context, builder, signature, values, vector)
+        name = f"llvm.masked.load.{_suffix(vector)}.p0"
+        return _call(builder, name, vector, pointer, _I32(4), mask, vector(None))
+
+    return LanesType(array.dtype, width.literal_value)(array, types.intp, types.intp, width), build
+
+
+def _store(_: object, array: Any, start: Any, lanes: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, signature, values, values[2].type), 4)
+
+    return types.void(array, types.intp, lanes), build
+
+
+def _repeat(_: object, value: Any, width: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _spread(builder, values[0], width.literal_value)
+
+    return LanesType(types.unliteral(value), width.literal_value)(value, width), build
+
+
+def _where(_: object, mask: Any, first: Any, second: Any) -> Any:
+    """At least one of the two choices is lanes."""
+    result = first if isinstance(first, LanesType) else second
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values[1:], signature.args[1:], strict=True)
+        return builder.select(
+            values[0], *(_as_lanes(context, builder, *pair, result) for pair in pairs)
+        )
+
+    return result(mask, first, second), build
+
+
+def _shift_in(_: object, before: Any, lanes: Any) -> Any:
+    """The lanes moved up by one, with the last of `before` in front."""
+    places = list(range(lanes.width - 1, 2 * lanes.width - 1))
+    return lanes(before, lanes), lambda _, builder, __, values: _pick(builder, *values, places)
+
+
+def _elementwise(name: str) -> Any:
+    def typed(_: object, lanes: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return _call(builder, f"llvm.{name}.{_suffix(values[0].type)}", values[0].type, *values)
+
+        return lanes(lanes), build
+
+    return typed
+
+
+def _raised(_: object, lanes: Any, power: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector, powers = values[0].type, _spread(builder, values[1], lanes.width)
+        return _call(builder, f"llvm.pow.{_suffix(vector)}", vector, values[0], powers)
+
+    return lanes(lanes, lanes.dtype), build
+
+
+def _widen(_: object, lanes: Any) -> Any:
+    """From float32 to float64."""
+    vector = ir.VectorType(ir.DoubleType(), lanes.width)
+    result = LanesType(types.float64, lanes.width)
+    return result(lanes), lambda _, builder, __, values: builder.fpext(values[0], vector)
+
+
+def _bits(_: object, mask: Any) -> Any:
+    """A comparison's result as a uint64, with lane 0 in the lowest bit."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        packed = builder.bitcast(values[0], ir.IntType(mask.width))
+        return packed if mask.width == 64 else builder.zext(packed, ir.IntType(64))
+
+    return types.uint64(mask), build
+
+
+def _count_bits(_: object, flags: Any) -> Any:
+    return types.intp(types.uint64), lambda _, builder, __, values: builder.ctpop(values[0])
+
+
+def _unless_cleared(_: object, flags: Any, lanes: Any, other: Any) -> Any:
+    """The lanes whose bit is set in the uint64 `flags`, and the scalar `other` in the rest."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        packed = builder.trunc(values[0], ir.IntType(lanes.width))
+        mask = builder.bitcast(packed, ir.VectorType(ir.IntType(1), lanes.width))
+        return builder.select(mask, values[1], _as_lanes(context, builder, values[2], other, lanes))
+
+    return lanes(types.uint64, lanes, other), build
+
+
+def _reduction(combine: Build) -> Any:
+    """Halve and combine, in a fixed order, so that every CPU rounds alike."""
+
+    def typed(_: object, lanes: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            rest = values[0]
+            while (half := rest.type.count // 2) > 0:
+                low, high = (list(range(start, start + half)) for start in (0, half))
+                rest = combine(
+                    builder, _pick(builder, rest, rest, low), _pick(builder, rest, rest, high)
+                )
+            return builder.extract_element(rest, _I32(0))
+
+        return lanes.dtype(lanes), build
+
+    return typed
+
+
+def _define(typed: Any) -> Callable[..., Any]:
+    function: Callable[..., Any] = intrinsic(prefer_literal=True)(typed)
+    return function
+
+
+load, load_some, store, repeat = map(_define, (_load, _load_some, _store, _repeat))
+where, shift_in, raised, widen = map(_define, (_where, _shift_in, _raised, _widen))
+magnitude, roots = _define(_elementwise("fabs")), _define(_elementwise("sqrt"))
+bits, count_bits, unless_cleared = map(_define, (_bits, _count_bits, _unless_cleared))
+add_up = _define(_reduction(lambda builder, low, high: builder.fadd(low, high)))
+lowest = _define(
+    _reduction(
+        lambda builder, low, high: builder.select(builder.fcmp_ordered("<", low, high), low, high)
+    )
+)

@@ -1,0 +1,105 @@
+"""The HNSW index, against exact search."""
+
+import numpy as np
+import pytest
+
+from stream_knn.batch import FORGET, category_code
+from stream_knn.engine import Engine
+from stream_knn.index.generation import Generation
+from tests.streams import (
+    EVERY_KIND,
+    configure,
+    drifting_clusters,
+    events,
+    every_kind,
+    queries,
+    samples,
+    state_bytes,
+)
+
+WINDOW, TURNOVERS, STEP = 6000, 10, 1500
+ROWS = WINDOW * (TURNOVERS + 1)
+VECTOR = {"v": {"kind": "vector", "size": 48}}
+
+
+def mostly_duplicates(rng, rows):
+    points = drifting_clusters(rng, rows, 48)
+    copies = rng.random(rows) < 0.9
+    points[copies] = points[rng.integers(300, size=rows)[copies] * (rows // 300)]
+    return points
+
+
+def two_categories(rng, rows):
+    codes = np.array([category_code(str(each)) for each in range(40)])
+    return codes[rng.integers(40, size=(rows, 2))]
+
+
+@pytest.mark.parametrize(
+    ("features", "make", "metric"),
+    [
+        (VECTOR, lambda rng, rows: drifting_clusters(rng, rows, 48), "euclidean"),
+        (VECTOR, lambda rng, rows: drifting_clusters(rng, rows, 48), "cosine"),
+        (VECTOR, mostly_duplicates, "euclidean"),
+        ({"a": "category", "b": "category"}, two_categories, "euclidean"),
+        (EVERY_KIND, every_kind, "euclidean"),
+    ],
+    ids=["clusters", "cosine", "duplicates", "categories", "every kind"],
+)
+def test_recall_holds_at_every_step_of_ten_turnovers(features, make, metric):
+    points = make(np.random.default_rng(0), ROWS + 200)
+    config, exact_config = (
+        configure(features, window=WINDOW, adaptive=False, k=10, metric=metric, index=index)
+        for index in ("hnsw", "exact")
+    )
+    engine, exact, sizes = Engine(config), Engine(exact_config), []
+    for stop in range(STEP, ROWS + 1, STEP):
+        ids = range(stop - STEP, stop)
+        learned = samples(config, points[stop - STEP : stop], np.zeros(STEP), ids=ids)
+        asked = queries(config, points[stop : stop + 200])
+        got, true = [[each.process(learned), each.process(asked)][1] for each in (engine, exact)]
+        assert (got.distances <= true.distances[:, -1:] * (1 + 1e-6)).mean() >= 0.99, stop
+        assert got.neighbor_ids.astype(int).min() >= stop - WINDOW
+        assert all(len(set(each)) == 10 for each in got.neighbor_ids)
+        if stop % WINDOW == 0:
+            sizes.append(len(state_bytes(engine)))
+    graphs = engine._blank.index._generations
+    assert 3 <= len(graphs) <= 4
+    assert graphs[-1].stop - graphs[0].start >= WINDOW - 512
+    assert max(sizes[6:]) < 1.3 * max(sizes[1:6])
+
+
+def test_audits_widen_a_search_that_falls_short():
+    """Independent dimensions are the hardest case for a graph."""
+    points = np.random.default_rng(1).normal(size=(16_000, 48))
+    config, exact_config = (
+        configure(VECTOR, window=30_000, adaptive=False, k=10, index=index)
+        for index in ("hnsw", "exact")
+    )
+    learned, asked = (
+        samples(config, points[:10_000], np.zeros(10_000)),
+        queries(config, points[10_000:]),
+    )
+    engine, exact = Engine(config), Engine(exact_config)
+    engine.process(learned)
+    exact.process(learned)
+    hits = engine.process(asked).distances <= exact.process(asked).distances[:, -1:] * (1 + 1e-6)
+    assert hits[:60].mean() < 0.9
+    assert hits[-1500:].mean() >= 0.99
+    assert engine.stats().recall == pytest.approx(hits.mean(), abs=0.02)
+
+
+def test_neighbors_are_found_when_all_that_a_graph_offers_is_forgotten():
+    config = configure(1, window=5000, adaptive=False, scale="none", k=3, index="hnsw")
+    engine = Engine(config)
+    engine.process(samples(config, np.arange(5000), np.zeros(5000)))
+    engine.process(events(config, FORGET, np.zeros(400), ids=range(500, 900)))
+    assert engine.process(queries(config, [699.4])).neighbor_ids.tolist() == [["499", "900", "498"]]
+
+
+def test_a_graph_that_cannot_reach_enough_nodes_is_scanned_instead(monkeypatch):
+    config = configure(1, window=5000, adaptive=False, scale="none", k=2, index="hnsw")
+    engine, nearest = Engine(config), Generation.nearest
+    engine.process(samples(config, np.arange(3000), np.zeros(3000)))
+    monkeypatch.setattr(Generation, "nearest", lambda self, points, _: nearest(self, points, 9999))
+    got = engine.process(queries(config, [10.2, 2000.2]))
+    assert got.neighbor_ids.tolist() == [["10", "11"], ["2000", "2001"]]
