@@ -3,8 +3,8 @@
     python -m benchmarks.kafka_peers batched|per_message|echo CONFIG
 
 They deliver at least once, as ours does. The kNN peers get every advantage: their input is already
-scaled and clean, they keep no order between the topics, and hnswlib uses every core, with settings
-that are faster than those which hold a recall of 0.99 on the flights.
+scaled and clean, they keep no order between the topics, and hnswlib uses every core, with a small
+graph and a narrow search.
 """
 
 import asyncio

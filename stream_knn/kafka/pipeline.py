@@ -1,7 +1,7 @@
 """The path of a query, in three stages that overlap.
 
 1. `step` decodes what was fetched, merges the partitions, and hands the result to the engine.
-2. The engine's thread applies that step to each shard.
+2. The engine applies that step to each shard, on its own thread unless the step is brief.
 3. `reply` encodes the predictions and queues them with the publisher.
 
 Only once the broker has acknowledged a step's messages do its offsets appear in `delivered`, from
@@ -25,6 +25,7 @@ from stream_knn.kafka.replies import Replies
 from stream_knn.kafka.store import Result, Store
 
 STEPS_AHEAD: Final = 2  # one on the engine's thread, and one ready for it
+BRIEF_ROWS: Final = 32  # about a millisecond of the engine's time
 
 
 class Pipeline:
@@ -49,9 +50,14 @@ class Pipeline:
         if not is_current() or not (step := take_step(feeds)):
             self._room.release()
             return False
+        self._steps.put_nowait((step, self._store.apply(step, is_brief=self._is_brief(step))))
         self._steps_taken += 1
-        self._steps.put_nowait((step, self._store.apply(step)))
         return any(feed.fetched for feed in feeds)
+
+    def _is_brief(self, step: list[Piece]) -> bool:
+        """Never with HNSW, where any one sample may set off the rebuilding of a graph."""
+        rows, stats = sum(len(piece.rows or ()) for piece in step), self._monitor.stats
+        return rows <= BRIEF_ROWS and {each.index for each in stats} == {"exact"}
 
     async def reply(self, publisher: Publisher) -> None:
         while True:

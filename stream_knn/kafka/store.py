@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar
 
@@ -51,6 +51,7 @@ class Store:
         # One thread does all work on engines, in order, so that a copy falls between two steps.
         self._engine_thread = ThreadPoolExecutor(1, "engine")
         self._disk_thread = ThreadPoolExecutor(1, "snapshots")
+        self._last_work: Future[Any] | None = None
         self._saving = asyncio.Lock()
         self._slots: dict[int | None, Slot] = {}
         self._unlocked_since: dict[int, float] = {}
@@ -60,11 +61,17 @@ class Store:
         self.failures = 0
 
     def on_engine_thread(self, work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-        return asyncio.get_running_loop().run_in_executor(self._engine_thread, work, *arguments)
+        self._last_work = future = self._engine_thread.submit(work, *arguments)
+        return asyncio.wrap_future(future)
 
-    def apply(self, step: Sequence[Piece]) -> "asyncio.Future[Result]":
-        self._has_applied = True
-        return self.on_engine_thread(_apply, list(self.shards.values()), step)
+    def apply(self, step: Sequence[Piece], *, is_brief: bool) -> "asyncio.Future[Result]":
+        """A brief step runs right here if the thread is idle: handing it over would take longer."""
+        self._has_applied, shards = True, list(self.shards.values())
+        if not is_brief or self._last_work is None or not self._last_work.done():
+            return self.on_engine_thread(_apply, shards, step)
+        applied: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        applied.set_result(_apply(shards, step))
+        return applied
 
     @property
     def is_restoring(self) -> bool:
