@@ -1,0 +1,36 @@
+"""Steps of the image's build: `compile` the kernels, then `check` that a start finds them all."""
+
+import os
+import sys
+
+import launch
+
+
+def load_kernels() -> bool:
+    """Load every kernel. Returns whether any had to be compiled."""
+    from numba.core import event
+
+    from stream_knn.engine import warm_up
+    from stream_knn.kafka.partitioner import partitions_of
+
+    with event.install_recorder("numba:compile") as compiled:
+        warm_up(lambda: None)
+        partitions_of([b""], 1)
+    return bool(compiled.buffer)
+
+
+def compile_kernels() -> None:
+    cpu = launch.cpu_class()
+    launch.compile_for(cpu)
+    os.environ["NUMBA_CACHE_DIR"] = str(launch.KERNELS / cpu)
+    load_kernels()
+
+
+def check_kernels() -> None:
+    print(launch.prepare())
+    if load_kernels():
+        sys.exit("error: a start had to compile, so the image's kernels are not being used")
+
+
+if __name__ == "__main__":
+    {"compile": compile_kernels, "check": check_kernels}[sys.argv[1]]()
