@@ -82,6 +82,9 @@ async def _administer(config: Config) -> AsyncIterator[Any]:
     admin = AIOKafkaAdminClient(**options)
     try:
         await admin.start()
+        cluster = await admin.describe_cluster()
+        if cluster["controller_id"] not in [each["node_id"] for each in cluster["brokers"]]:
+            raise BrokerError("this cluster names no controller, so it takes no admin calls")
         yield admin
     except TimeoutError:
         raise BrokerError("the cluster's controller does not answer") from None

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from stream_knn.kafka.embedded import embedded_broker
 from tests.brokers.service import COMMAND, as_toml, command, environment
 from tests.kafka.configs import JOINED, KEYED, LINE
 
@@ -95,3 +96,9 @@ def test_send_run_and_tail(service, tmp_path):
     assert tail.returncode == 0
     neighbors = {answer["id"]: answer["neighbors"]["ids"] for answer in answers}
     assert neighbors == {"first": [], "other": [], "late": ["first"]}
+
+
+def test_topics_names_a_broker_without_admin_calls(offline):
+    with embedded_broker() as address:
+        result = command("topics", offline(LINE), "--bootstrap", address)
+    assert result.returncode == 1 and "takes no admin calls" in result.stderr
