@@ -22,6 +22,9 @@ OUTLYING = 6.0
 SURE = 0.9
 # Each step of condensing weighs this share more samples, against those kept before the step.
 STEP = 0.02
+# The adaptive model learns its weights and its support from the samples, which those near a class
+# boundary alone would mislead. So one in this many of all the others stays too.
+SPARED = 7
 _ASKED_AT_ONCE = 65_536
 
 
@@ -29,6 +32,8 @@ def select(config: Config, samples: Batch) -> Array:
     """The positions to keep, ascending. A sample without the first target's label is kept."""
     name, target = next(iter(config.targets.items()))
     plain = _timeless(samples)
+    if config.model.adaptive:
+        config = _with_learned_weights(config, plain)
     whole = Engine(_textbook(config, len(samples), EDITING_K))
     whole.process(plain)
     # A sample is never its own neighbor, so this judges each by the others.
@@ -46,6 +51,8 @@ def select(config: Config, samples: Batch) -> Array:
 
     kept = [np.flatnonzero(np.isnan(doubt))]
     order = np.random.default_rng(0).permutation(np.flatnonzero(edited))
+    if config.model.adaptive:
+        kept.append(order[::SPARED])
     k = EDITING_K if config.model.adaptive else config.model.listed
     store, at = Engine(_textbook(config, len(samples), k)), 0
     while at < len(order):
@@ -57,7 +64,17 @@ def select(config: Config, samples: Batch) -> Array:
         kept.append(rows[needed])
         store.process(plain.take(kept[-1]))
         at += len(rows)
-    return np.sort(np.concatenate(kept))
+    return np.unique(np.concatenate(kept))
+
+
+def _with_learned_weights(config: Config, samples: Batch) -> Config:
+    engine = Engine(config)
+    engine.process(samples.take(slice(-config.window.size, None)))
+    table = config.to_dict()
+    key = None if samples.keys is None or not len(samples) else samples.keys[-1]
+    for name, weight in engine.feature_weights(key).items():
+        table["features"][name]["weight"] = weight
+    return load_config(table)
 
 
 def _textbook(config: Config, size: int, k: int) -> Config:

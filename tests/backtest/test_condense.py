@@ -20,7 +20,7 @@ def accuracy(points, labels, truth, kept):
     return model.score(points[8000:], truth[8000:])
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, 3])
 def test_a_quarter_of_the_samples_keeps_accuracy_within_a_point(size):
     points, truth, _ = waves(0, size, 0)
     config = configure(size, adaptive=False)

@@ -134,7 +134,7 @@ def test_one_wild_label_does_not_spoil_a_number():
         np.abs(run(points, each, "number")[1].targets["y"].value - labels)
         for each in (labels, spoiled)
     )
-    assert np.median(wild[2000:]) < 2 * np.median(clean[2000:]) < 0.3
+    assert max(np.median(wild[2000:]), np.median(clean[2000:])) < 0.01 * labels.std()
 
 
 def test_tuning_sees_nothing_learned_after_a_samples_own_time():
