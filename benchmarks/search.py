@@ -25,7 +25,7 @@ K, BLOCK, RECALL, RATIOS = 10, 256, 0.99, (1, 20)
 CHECKS = 6  # steps at which recall is measured; the worst counts
 # A peer's inserts are timed on this many samples at most, so that a run ends in minutes. That
 # spares the graphs most of the recall that they lose over a turnover.
-GRAPH_STEPS = 6144
+GRAPH_STEPS = 4608
 
 
 def flights(data):
@@ -41,15 +41,18 @@ def clusters(size):
 PARTS = {"flights": flights, "128": clusters(128), "384": clusters(384)}
 
 
-def recall(points, asked, found_distances, stop, window):
-    """Judged by distance, against the samples before `stop`."""
-    held = points[stop - window : stop]
-    true = np.linalg.norm(held[faiss.knn(asked, held, K)[1]] - asked[:, None], axis=2).max(axis=1)
-    return float((found_distances <= true[:, None] * (1 + 1e-4) + 1e-6).mean())
+def kth_distances(held, asked):
+    nearest = held[faiss.knn(asked, held, 2 * K)[1]]
+    return np.sort(np.linalg.norm(nearest - asked[:, None], axis=2))[:, K - 1 : K]
+
+
+def recall(true, distances):
+    """Judged by distance, so that a tie counts."""
+    return float((distances <= true * (1 + 1e-4) + 1e-6).mean())
 
 
 def measure_peer(name, points, window):
-    """Seconds a sample, and a query at the cheapest breadth that holds the recall; or None."""
+    """Seconds a sample, and a query at the cheapest breadth that holds the recall; and that recall."""
     peer, inserting = PEERS[name](points[:window]), 0.0
     steps = len(points) - window - 2 * BLOCK if "faiss" in name else GRAPH_STEPS
     starts = range(window, window + steps, BLOCK)
@@ -58,19 +61,18 @@ def measure_peer(name, points, window):
     for start in starts:
         inserting += cpu_time(lambda: peer.replace(points[start : start + BLOCK]))  # noqa: B023
         asked = points[start + BLOCK : start + 2 * BLOCK]
-        for breadth in list(seconds) if start in checks else ():
+        if start not in checks:
+            continue
+        true = kth_distances(points[start + BLOCK - window : start + BLOCK], asked)
+        for breadth in peer.BREADTHS:
             before = time.process_time()
             seqs = peer.search(asked, K, breadth)
             seconds[breadth] += time.process_time() - before
             distances = np.linalg.norm(points[seqs] - asked[:, None], axis=2)
-            worst[breadth] = min(
-                worst.get(breadth, 1), recall(points, asked, distances, start + BLOCK, window)
-            )
-            if worst[breadth] < RECALL:
-                del seconds[breadth]
-    if not seconds:
-        return None
-    best = min(seconds, key=seconds.get)
+            worst[breadth] = min(worst.get(breadth, 1), recall(true, distances))
+    # A peer that never holds the recall is shown at the cheapest breadth that comes near its best.
+    enough = RECALL if max(worst.values()) >= RECALL else max(worst.values()) - 0.002
+    best = min((breadth for breadth in seconds if worst[breadth] >= enough), key=seconds.get)
     return inserting / len(starts) / BLOCK, seconds[best] / CHECKS / BLOCK, worst[best]
 
 
@@ -95,7 +97,7 @@ def measure_ours(points, window, ratio, timer):
         done += stop - start
         asked = points[stop : stop + BLOCK]
         found = feed(engine, mixed(config, points[stop : stop + 1], asked, -start * 1000))
-        worst = min(worst, recall(points, asked, found, stop, window))
+        worst = min(worst, recall(kth_distances(points[stop - window : stop], asked), found))
         rest = points[stop + 1 : start + step]
         if len(rest):
             engine.process(samples(config, rest, np.zeros(len(rest)), prefix=f"rest{start}-"))
@@ -107,9 +109,10 @@ def compare(name, data):
     points = points.astype(np.float32)
     peers = {peer: measure_peer(peer, points, window) for peer in PEERS}
     rows, results = [], {}
-    for peer, found in peers.items():
-        costs = [f"{(found[0] + ratio * found[1]) * 1e6:.0f}" if found else "-" for ratio in RATIOS]
-        rows.append([peer, *costs, f"{found[2]:.3f}" if found else f"under {RECALL}"])
+    for peer, (insert, query, worst) in peers.items():
+        rows.append(
+            [peer, *(f"{(insert + ratio * query) * 1e6:.0f}" for ratio in RATIOS), f"{worst:.3f}"]
+        )
     with one_core():
         ours = [measure_ours(points, window, ratio, cpu_time) for ratio in RATIOS]
     both = [measure_ours(points, window, ratio, wall_time) for ratio in RATIOS]
@@ -121,9 +124,11 @@ def compare(name, data):
             [label, *(f"{run[0] * 1e6:.0f}" for run in runs), f"{min(run[1] for run in runs):.3f}"]
         )
     for ratio, run in zip(RATIOS, ours, strict=True):
-        costs = {peer: found[0] + ratio * found[1] for peer, found in peers.items() if found}
-        best = min(costs, key=costs.get)
-        results[f"search, {name}, {ratio}:1, against {best}"] = costs[best] / run[0]
+        costs = {peer: insert + ratio * query for peer, (insert, query, _) in peers.items()}
+        graphs = [peer for peer in peers if "faiss" not in peer]
+        for group in (peers, graphs):
+            best = min([peer for peer in group if peers[peer][2] >= RECALL] or group, key=costs.get)
+            results[f"search, {name}, {ratio}:1, against {best}"] = costs[best] / run[0]
     header = ["µs for a sample and", *(f"{ratio} queries" for ratio in RATIOS), "worst recall"]
     show(f"{name}: {points.shape[1]} dimensions, window {window:,}", header, rows)
     return results

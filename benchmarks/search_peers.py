@@ -102,9 +102,9 @@ class FaissLists:
 
 
 PEERS = {
-    "hnswlib M=16 ef_c=64": lambda points: Hnswlib(points, 16, 64),
     "hnswlib M=16 ef_c=200": lambda points: Hnswlib(points, 16, 200),
-    "USearch M=16 ef_c=64": lambda points: USearch(points, 16, 64),
+    "hnswlib M=32 ef_c=128": lambda points: Hnswlib(points, 32, 128),
+    "USearch M=32 ef_c=128": lambda points: USearch(points, 32, 128),
     "faiss flat": FaissFlat,
     "faiss IVF256": lambda points: FaissLists(points, 256),
     "faiss IVF1024": lambda points: FaissLists(points, 1024),

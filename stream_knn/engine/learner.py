@@ -31,9 +31,6 @@ from stream_knn.index.window import ALIVE, DIED, KEY, LEARNED_AT, LIVE, SCORED_A
 # changes more slowly, and waits four times as long.
 RESCALE_EVERY = 1024
 SCALE_ROWS = 2048
-# An audit scans the whole window. Spacing them by its size keeps their cost to a fixed share.
-MIN_AUDIT_GAP = 32
-AUDITED_VALUES_PER_QUERY = 16384
 
 
 class Learner:
@@ -83,6 +80,7 @@ class Learner:
                 self.index.search(plan.probes, count)
                 if reason == ledger.AUDIT:
                     self.index.audit(plan.probes, count - 1)
+                    self.tally[ledger.AUDIT_EVERY] = self.index.audit_gap
                 self._answer(count, answers)
             if reason == ledger.CUT:
                 self._cut()
@@ -144,6 +142,7 @@ class Learner:
         if rescales:
             self._choose_index()
         self.index.settle()
+        self.tally[ledger.AUDIT_EVERY] = self.index.audit_gap
 
     def _rescale(self) -> None:
         rows, chosen = self.window.rows, self.window.spaced_rows(SCALE_ROWS)
@@ -163,8 +162,6 @@ class Learner:
         name = choose_index(config, self.plan.layout, self.window, self.geometry)
         if name != self.index.name:
             self._begin_index(name)
-        gap = max(MIN_AUDIT_GAP, self.window.live * config.width // AUDITED_VALUES_PER_QUERY)
-        self.tally[ledger.AUDIT_EVERY] = gap if name == "hnsw" else 0
 
     def _begin_index(self, name: str) -> None:
         config = self.plan.config

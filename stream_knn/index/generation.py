@@ -17,8 +17,10 @@ from stream_knn.index.table import ABSENT, lookup, mix, new_table, store
 from stream_knn.index.window import ALIVE, DIED, KEY, Rows
 from stream_knn.kernel import kernel
 
-LINKS = 16
-BUILD_BREADTH = 64
+# With fewer links or a narrower build, a few searches in a hundred end in the wrong one of several
+# well-separated clusters, and no breadth of search finds the way out.
+LINKS = 32
+BUILD_BREADTH = 128
 LEFT_OUT: Final = -2  # in `older`: the sample was dead before it could be inserted
 # Threads pay for themselves from about this many searches.
 _PARALLEL_SEARCHES = 16

@@ -21,7 +21,7 @@ from stream_knn.index.rerank import rerank
 from stream_knn.index.window import Window
 
 # More generations make inserts cheaper and searches dearer. The cap bounds the time to rebuild one.
-GENERATIONS = 3
+GENERATIONS = 2
 MAX_GENERATION = 131_072
 INSERT_BLOCK = 256
 # Scanning this many samples is faster than searching a graph.
@@ -32,13 +32,33 @@ EXACT_HORIZON = 2048
 MAX_DISTORTION = 0.25
 
 # The candidates asked of each graph, beyond k. Audits move it between these bounds.
-MIN_BREADTH = 32
+MIN_BREADTH = 20
 MAX_BREADTH = 1024
 # Misses beyond half the allowance add up; this many widen the search.
 WIDEN_AFTER = 2.5
 # This many audited neighbors in a row without a miss narrow it again.
 NARROW_AFTER = 4000
 _RECALL_MEMORY = 0.99
+# The values that audits may scan for each query; an eighth of that after a run without a miss.
+AUDITED_VALUES = 24_000
+PROVEN_AFTER = 50
+MIN_AUDIT_GAP = 32
+
+_PIVOTS = 48
+_SKETCH = 32
+
+
+def _by_locality(vectors: Array) -> Array:
+    """An order in which similar probes follow each other, and find their nodes in the CPU's cache."""
+    if len(vectors) < 2 * _PIVOTS or not vectors.shape[1]:
+        return np.arange(len(vectors))
+    with np.errstate(all="ignore"):
+        sketches = vectors[:, :_SKETCH] - vectors[0, :_SKETCH]
+        pivots = sketches[:: len(vectors) // _PIVOTS]
+        nearness = np.einsum("ij,kj->ik", sketches, pivots) - (pivots * pivots).sum(axis=1) / 2
+    first = nearness.argmax(axis=1)
+    # Pivots that are near each other are then brought together too.
+    return np.lexsort((first, pivots[first].sum(axis=1)))
 
 
 class HnswIndex:
@@ -58,6 +78,14 @@ class HnswIndex:
     def recall(self) -> float | None:
         """The share of the true neighbors that recent audits found."""
         return self._hits / self._audited if self._audited else None
+
+    @property
+    def audit_gap(self) -> int:
+        """An audit scans the whole window, so spacing them by its size holds their share of time."""
+        rows = self._window.rows
+        values = self._window.live * (rows.scalars.shape[1] + rows.vectors.shape[1])
+        is_proven = self._streak >= PROVEN_AFTER
+        return max(MIN_AUDIT_GAP, values // (AUDITED_VALUES * (8 if is_proven else 1)))
 
     def measure_by(self, geometry: Geometry, scales: Scales) -> None:
         self._embedding = Embedding(geometry, scales.center)
@@ -106,20 +134,23 @@ class HnswIndex:
         ranges = plan[:, : UNTIL + 1].copy()
         ranges[:, FROM] = np.maximum(plan[:, FROM], edge)
         self._exact.scan(probes, ranges, 0, count, afresh=True)
+        order = _by_locality(probes.vectors[:count])
         for generation in reversed(self._generations):
             ranges[:, FROM] = np.maximum(plan[:, FROM], generation.start)
             ranges[:, UNTIL] = np.minimum(edge, generation.stop)
-            self._search_graph(generation, probes, ranges)
+            self._search_graph(generation, probes, ranges, order)
             if (ranges[:, UNTIL] > ranges[:, FROM]).any():
                 self._exact.scan(probes, ranges, 0, count, afresh=False)
 
-    def _search_graph(self, generation: Generation, probes: Probes, ranges: Array) -> None:
+    def _search_graph(
+        self, generation: Generation, probes: Probes, ranges: Array, order: Array
+    ) -> None:
         """Serve the probes that this graph can, emptying their ranges."""
         share = generation.unmasked_share
         # A mostly masked graph is slow: a search walks the masked nodes too.
-        chosen = np.flatnonzero(
-            ranges[:, UNTIL] - ranges[:, FROM] > SMALL * (1 + 2 * (share < 0.1))
-        )
+        chosen = order[
+            (ranges[:, UNTIL] - ranges[:, FROM])[order] > SMALL * (1 + 2 * (share < 0.1))
+        ]
         if not len(chosen) or not generation.unmasked:
             return
         points = generation.embed(probes.scalars, probes.vectors, chosen)

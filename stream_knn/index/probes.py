@@ -70,6 +70,10 @@ class Index(Protocol):
     @property
     def recall(self) -> float | None: ...
 
+    @property
+    def audit_gap(self) -> int:
+        """The queries between audits; 0 for none."""
+
     def measure_by(self, geometry: Geometry, scales: Scales) -> None:
         """Use this distance from now on."""
 

@@ -7,7 +7,7 @@ segments hold their samples in k-d order under boxes; the others hold them in or
 from typing import Final, NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import leading_zeros
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
@@ -138,7 +138,7 @@ def _search_run(
             wave = _most_promising(bounds, lanes, probes.k)
             lanes ^= wave
             while wave:
-                lane = np.uint64(63) - leading_zeros(wave)
+                lane = trailing_zeros(wave)
                 wave ^= _ONE << lane
                 seq = (
                     search.start + members[lane]

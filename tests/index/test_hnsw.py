@@ -63,7 +63,7 @@ def test_recall_holds_at_every_step_of_ten_turnovers(features, make, metric):
         if stop % WINDOW == 0:
             sizes.append(len(state_bytes(engine)))
     graphs = engine._blank.index._generations
-    assert 3 <= len(graphs) <= 4
+    assert 2 <= len(graphs) <= 3
     assert graphs[-1].stop - graphs[0].start >= WINDOW - 512
     assert max(sizes[6:]) < 1.3 * max(sizes[1:6])
 
