@@ -2,20 +2,28 @@
 
 import os
 import sys
+import tempfile
 
 import launch
 
 
 def load_kernels() -> bool:
-    """Load every kernel. Returns whether any had to be compiled."""
+    """Load the worker's kernels. Returns whether any had to be compiled."""
     from numba.core import event
 
+    from stream_knn import Model
     from stream_knn.engine import warm_up
     from stream_knn.kafka.partitioner import partitions_of
 
     with event.install_recorder("numba:compile") as compiled:
         warm_up(lambda: None)
         partitions_of([b""], 1)
+        # Restoring a snapshot has a kernel of its own.
+        model = Model.from_config({"features": {"x": "number"}, "targets": {"y": "number"}})
+        model.learn_one({"x": 1, "y": 1})
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(f"{folder}/model")
+            Model.load(f"{folder}/model")
     return bool(compiled.buffer)
 
 
