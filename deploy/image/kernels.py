@@ -18,9 +18,10 @@ def load_kernels() -> bool:
     with event.install_recorder("numba:compile") as compiled:
         warm_up(lambda: None)
         partitions_of([b""], 1)
-        # Restoring a snapshot has a kernel of its own.
-        model = Model.from_config({"features": {"x": "number"}, "targets": {"y": "number"}})
-        model.learn_one({"x": 1, "y": 1})
+        # A duration without the join has a kernel of its own, and so has restoring a snapshot.
+        target = {"kind": "duration", "from": "start", "to": "end", "unit": "d"}
+        model = Model.from_config({"features": {"x": "number"}, "targets": {"y": target}})
+        model.learn_one({"x": 1, "start": "2025-01-01", "end": "2025-01-02"})
         with tempfile.TemporaryDirectory() as folder:
             model.save(f"{folder}/model")
             Model.load(f"{folder}/model")
