@@ -231,7 +231,7 @@ class Worker:
 
 
 def _load_kernels(config: Config) -> None:
-    warm_up(lambda: log.info("compiling, which happens once and takes up to 20 s"), config)
+    warm_up(lambda: log.info("compiling, which happens once: about half a minute"), config)
     partitions_of([b""], 1)
 
 

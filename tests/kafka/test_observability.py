@@ -28,7 +28,7 @@ def flipping(count):
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus")
 def test_prometheus_scrapes_a_live_worker(service, tmp_path):
     line = service(ADAPTIVE | {"kafka": JOINED["kafka"]})
-    line.send("samples", flipping(3000))
+    line.send("samples", flipping(3000), partition=0)
     line.send("queries", [*queries(np.linspace(0, 1, 9).tolist()), b"garbage", *queries([1e6])])
     worker, port = line.spawn("--log-format", "json").wait_until_ready(), free_port()
     job = {"job_name": "worker", "static_configs": [{"targets": [f"127.0.0.1:{worker.port}"]}]}
@@ -71,7 +71,7 @@ async def test_drift_and_the_status_are_logged(service, caplog, monkeypatch):
     monkeypatch.setattr(monitor, "STATUS_SECONDS", 0)
     caplog.set_level(logging.INFO, "stream_knn")
     line = service(ADAPTIVE)
-    line.send("samples", flipping(6000))
+    line.send("samples", flipping(6000), partition=0)
     async with line.worker():
         await line.until(lambda: "learned=6000" in caplog.text)
     assert re.search(r"drift after 3[0-2]\d\d samples", caplog.text)
