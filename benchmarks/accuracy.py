@@ -109,7 +109,7 @@ def delays(data):
 
 
 def others(_):
-    """River's bundled sets, and its synthetic generators. None was looked at in choosing defaults."""
+    """River's bundled sets, and its synthetic generators. None had a say in the defaults."""
     streams = {
         "Phishing": datasets.Phishing(),
         "Bananas": datasets.Bananas(),

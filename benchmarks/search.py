@@ -1,4 +1,4 @@
-"""Textbook search over a sliding window, beside hnswlib, USearch and faiss. Times are one core's."""
+"""Textbook search over a sliding window, beside hnswlib, USearch and faiss. On one core."""
 
 import time
 
@@ -52,7 +52,7 @@ def recall(true, distances):
 
 
 def measure_peer(name, points, window):
-    """Seconds a sample, and a query at the cheapest breadth that holds the recall; and that recall."""
+    """Seconds a sample, and a query at the cheapest breadth that holds; and its recall."""
     peer, inserting = PEERS[name](points[:window]), 0.0
     steps = len(points) - window - 2 * BLOCK if "faiss" in name else GRAPH_STEPS
     starts = range(window, window + steps, BLOCK)

@@ -11,10 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils
+from numba.core import types as numba_types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+types: Any = numba_types  # Numba annotates only part of it
 Lanes = Any
 Build = Callable[..., Any]
 
@@ -158,7 +160,9 @@ def _where(_: object, mask: Any, first: Any, second: Any) -> Any:
 def _shift_in(_: object, before: Any, lanes: Any) -> Any:
     """The lanes moved up by one, with the last of `before` in front."""
     places = list(range(lanes.width - 1, 2 * lanes.width - 1))
-    return lanes(before, lanes), lambda _, builder, __, values: _pick(builder, *values, places)
+    return lanes(before, lanes), lambda _, builder, __, values: _pick(
+        builder, values[0], values[1], places
+    )
 
 
 def _elementwise(name: str) -> Any:

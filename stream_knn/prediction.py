@@ -109,11 +109,10 @@ class TargetColumns:
 
     def labels(self, column: Array) -> list[Any]:
         """A column of values or labels as (nested) lists of str, float and None."""
-        absent = np.isnan(column)
-        if self.classes is not None:
-            names = np.array([*self.classes, None], object)
-            column = names[np.where(absent, -1, column).astype(np.intp)]
-        elif np.count_nonzero(absent):
+        if self.classes is not None:  # fmin turns NaN into the position after the last class
+            places = np.fmin(column, len(self.classes)).astype(np.intp)
+            column = np.array([*self.classes, None], object).take(places)
+        elif np.count_nonzero(absent := np.isnan(column)):
             column = np.where(absent, np.array(None), column)
         plain: list[Any] = column.tolist()
         return plain
@@ -160,8 +159,7 @@ class Predictions:
 
     @property
     def low_support(self) -> Array:
-        flagged: Array = self.flags.any(axis=1)
-        return flagged
+        return np.asarray(self.flags.any(axis=1))
 
     def to_list(self) -> list[Prediction]:
         count, names, columns = len(self), list(self.targets), self.targets.values()
@@ -172,7 +170,8 @@ class Predictions:
         )
         if count and min(found) < self.distances.shape[1]:
             for each, length in zip(neighbors, found, strict=True):
-                for entries in (each.ids, each.distances, *each.labels.values()):
+                lists: list[list[Any]] = [each.ids, each.distances, *each.labels.values()]
+                for entries in lists:
                     del entries[length:]
         reasons = self.reasons()
         return list(

@@ -107,7 +107,7 @@ def _truths(config: Config, samples: Batch) -> Array:
     labels = samples.labels[0].reshape(-1, 1).copy()
     resolve_all(target_units(config)[:1], samples.starts[:, :1].copy(), labels)
     if target.is_class:
-        return np.array(["0", "1", None], object)[np.nan_to_num(labels[:, 0], nan=2).astype(int)]
+        return np.array(["0", "1", None], object).take(np.fmin(labels[:, 0], 2).astype(int))
     return labels[:, 0]
 
 

@@ -117,7 +117,7 @@ class Engine:
             learner.erase(keys)
 
     def feature_weights(self, key: str | None = None) -> dict[str, float]:
-        """What multiplies each feature's scaled difference: the config's weight times the learned."""
+        """What multiplies each feature's scaled difference: given weight times learned."""
         learner = self._learners[self._names.keys[key]] if key in self._names.keys else self._blank
         weights = self._plan.layout.weights * learner.estimator.gains
         return dict(zip(self.config.features, weights.tolist(), strict=True))
@@ -157,7 +157,7 @@ class Engine:
         )
 
     def state(self) -> dict[str, Any]:
-        """Everything learned and waiting, as plain data and arrays that later batches leave alone."""
+        """Everything learned and waiting, as data that later batches leave alone."""
         self._erase()
         config = self.config.to_dict()
         outcomes = self.config.kafka.topics.outcomes  # it turns the join on

@@ -154,7 +154,7 @@ def score_number(
     value: float,
     label: float,
 ) -> None:
-    """Learn from a label, given the `band` that its prediction had. Labels take `lag` on average."""
+    """Learn from a label, given the `band` that its prediction had. The mean delay is `lag`."""
     figures, now = record.figures, record.band
     scored, error = int(figures[SCORED]), (label - center) / unit
     miss, surprise = abs(label - center), label - figures[MEAN]

@@ -26,7 +26,7 @@ class _OnCompile(event.Listener):  # type: ignore[misc]
 
 
 def warm_up(on_compile: Callable[[], object], config: Config | None = None) -> None:
-    """Load or compile the kernels for `config`, or all of them; call `on_compile` before compiling."""
+    """Load or compile the kernels for `config`, or all. Calls `on_compile` before compiling."""
     variants = [(True, "hnsw", True, True), (False, "exact", False, False)]
     if config is not None:
         variants = [
@@ -41,7 +41,7 @@ def _rehearse(adaptive: bool, index: str, joins: bool, keyed: bool) -> None:
     config = load_config(
         {
             "features": {"x": "number"},
-            "targets": {"y": "deadline" if joins else "number"},
+            "targets": {"y": "deadline" if joins else {"kind": "duration", "from": "a", "to": "b"}},
             "fields": {"key": "key"} if keyed else {},
             "model": {"adaptive": adaptive, "index": index},
         }
@@ -52,4 +52,6 @@ def _rehearse(adaptive: bool, index: str, joins: bool, keyed: bool) -> None:
     batch.values[:, 0] = batch.labels[0][:] = batch.starts[:, 0] = np.arange(_SAMPLES)
     if batch.keys is not None:
         batch.keys[:] = ""
-    Engine(config).process(batch)
+    engine = Engine(config)
+    engine.process(batch)
+    Engine.from_state(config, engine.state())

@@ -118,7 +118,7 @@ def _embed(
                 gap = scalars[row, column] - center[column]
                 if gap == gap:
                     point[place + direction] += geometry.projection[direction, column] * gap
-        # A missing value sits at the center, which is half the typical squared distance from others.
+        # A missing value sits at the center, at half the typical squared distance from others.
         point[-1] = max(math.sqrt(absent / 2), 1e-30) if absent else 0.0
         for component in range(len(point)):
             point[component] = min(max(point[component], -_LIMIT), _LIMIT)

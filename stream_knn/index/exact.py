@@ -148,13 +148,14 @@ class ExactIndex:
         old = [segment for segment in self._sealed if segment.stop <= settled]
         for segment in old[:-1]:
             segment.followed_at = min(segment.followed_at, self._searches)
+        wasted = sum(self._searches - segment.followed_at for segment in old[:-1])
         for at, segment in enumerate(old[:-1]):
             merged = _Segment(max(segment.start, lo // BLOCK * BLOCK), old[-1].stop)
-            paid = (self._searches - segment.followed_at) * ROWS_PER_SEARCH
-            if merged.stop - merged.start <= min(paid, MAX_SEGMENT):
+            if merged.stop - merged.start <= min(wasted * ROWS_PER_SEARCH, MAX_SEGMENT):
                 self._sealed[at : len(old)] = [merged]
                 fresh = [each for each in fresh if each.start >= merged.stop] + [merged]
                 break
+            wasted -= self._searches - segment.followed_at
         for segment in fresh:
             seal(self._window.rows, self._blocks, segment.start, segment.stop)
         self._list_segments()

@@ -168,7 +168,7 @@ def _link(
     newest: Array,
     older: Array,
 ) -> int:
-    """Chain the `chosen` rows to their copies. Move those that need a node to the front; count them."""
+    """Chain the `chosen` rows to their copies. Move new ones to the front, and count them."""
     count = 0
     for row in chosen:
         key = 1

@@ -49,7 +49,7 @@ _SKETCH = 32
 
 
 def _by_locality(vectors: Array) -> Array:
-    """An order in which similar probes follow each other, and find their nodes in the CPU's cache."""
+    """An order in which similar probes follow each other, and find their nodes in cache."""
     if len(vectors) < 2 * _PIVOTS or not vectors.shape[1]:
         return np.arange(len(vectors))
     with np.errstate(all="ignore"):
@@ -81,11 +81,11 @@ class HnswIndex:
 
     @property
     def audit_gap(self) -> int:
-        """An audit scans the whole window, so spacing them by its size holds their share of time."""
+        """An audit scans the whole window, so spacing them by its size bounds their cost."""
         rows = self._window.rows
         values = self._window.live * (rows.scalars.shape[1] + rows.vectors.shape[1])
         is_proven = self._streak >= PROVEN_AFTER
-        return max(MIN_AUDIT_GAP, values // (AUDITED_VALUES * (8 if is_proven else 1)))
+        return max(MIN_AUDIT_GAP, values * (8 if is_proven else 1) // AUDITED_VALUES)
 
     def measure_by(self, geometry: Geometry, scales: Scales) -> None:
         self._embedding = Embedding(geometry, scales.center)

@@ -127,7 +127,7 @@ def distance_to(rows: Rows, geometry: Geometry, probes: Probes, probe: int, seq:
 
 @inline
 def insert(seqs: Array, distances: Array, seq: int, length: float) -> None:
-    """Put a neighbor in its place in a list, pushing out the last. It takes no branch to mispredict."""
+    """Put a neighbor in its place in a list, pushing out the last. It has no branches."""
     seqs_before, lengths_before = repeat(seq, CHUNK), repeat(-1.0, CHUNK)
     for at in range(0, len(seqs), CHUNK):
         old_seqs, lengths = load(seqs, at, CHUNK), load(distances, at, CHUNK)

@@ -67,7 +67,7 @@ def _lanes_below(count: int) -> np.uint64:
 def _take_next(
     bounds: Lanes, pending: np.uint64, limit: np.float32, mode: int
 ) -> tuple[int, np.uint64]:
-    """The next pending lane, or NONE, and those that remain: the nearest box, or else the newest."""
+    """The next pending lane, or NONE, and those that remain. Boxes go nearest first."""
     choices = pending
     if mode == _BOXED:
         pending &= bits(bounds <= limit)
@@ -143,7 +143,7 @@ def _search_run(
                 seq = (
                     search.start + members[lane]
                     if search.mode == _BOXED
-                    else in_order + np.int64(lane)
+                    else in_order + int(np.int64(lane))
                 )
                 if distances[last] == 0 and seq < seqs[last]:  # no older copy can displace a newer
                     continue

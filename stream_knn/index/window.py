@@ -51,7 +51,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory, start)
 
 
 def slide(column: Array, start: int, stop: int, needed: int) -> Array:
@@ -96,7 +96,7 @@ class Window:
         return slice(self.lo - self.rows.base, self.hi - self.rows.base)
 
     def live_rows(self) -> Array:
-        return self.span.start + np.flatnonzero(self.rows.stamps[self.span, DIED] == ALIVE)
+        return np.flatnonzero(self.rows.stamps[self.span, DIED] == ALIVE) + self.span.start
 
     def spaced_rows(self, most: int) -> Array:
         """Up to `most` live rows, spread over the window without falling in step with a cycle."""
@@ -106,7 +106,7 @@ class Window:
         if length > most:
             rows = ((rows + rows * 0.618034 % 1) * (length / most)).astype(np.int64)
         rows += span.start
-        return rows[self.rows.stamps[rows, DIED] == ALIVE]
+        return rows.compress(self.rows.stamps[rows, DIED] == ALIVE)
 
     def reserve(self, extra: int) -> None:
         """Make room for `extra` more samples, dropping the evicted ones."""

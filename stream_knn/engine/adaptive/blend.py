@@ -30,7 +30,8 @@ _PENDING: Final = PIECES + 2  # its first entry counts the samples since the las
 _STEP_EVERY: Final = 8
 MEMORY: Final = 30_000
 STIFFNESS: Final = 5.0
-STIFF_LAG: Final = 4.0
+# The prior weighs (lag / STIFF_LAG) squared: bursts and the wait for feedback both grow.
+STIFF_LAG: Final = 3.0
 
 
 def new_fit() -> Array:
@@ -62,7 +63,7 @@ def add_evidence(fit: Array, evidence: Array, scores: Array) -> None:
 def refit(
     fit: Array, evidence: Array, shares: Array, residual: Array, lag: float, work: Array
 ) -> None:
-    """Learn from one label. `shares` is empty for a number. `work` is scratch, as large as `fit`."""
+    """Learn from one label. `shares` is empty for a number. `work` is square scratch."""
     means = work[0]
     for piece in range(PIECES):
         means[piece] = 0.0

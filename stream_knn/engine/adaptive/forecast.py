@@ -58,7 +58,7 @@ def weigh_evidence(
     """Express the votes as offsets from the base rate. The trend is in place already."""
     beliefs, losses, rows = history.beliefs[slot], history.losses[slot], work.rows
     for column in range(rows.shape[1]):
-        base = np.float64(beliefs[BASE_RATE, column])
+        base = beliefs[BASE_RATE, column]
         trust = losses[SEEN] / (losses[SEEN] + TREND_TRIAL)
         rows[TREND, column] -= beliefs[RECENT_TREND, column] * lag / (lag + STALE)
         rows[TREND, column] *= trust

@@ -80,7 +80,7 @@ def learn_trend(
         beliefs[RECENT_TREND, column] += (
             line[column] - beliefs[RECENT_TREND, column]
         ) / LEVEL_MEMORY
-        base = np.float64(beliefs[BASE_RATE, column])
+        base = beliefs[BASE_RATE, column]
         if not is_class:
             line[column] = base + line[column] * losses[SPREAD]
         elif work.rows[LOG_BASE, column] > -np.inf or column == truth:

@@ -80,7 +80,7 @@ def step_all(
     sheet: Sheet,
     figures: Array,
 ) -> int:
-    """Handle the probes in order. Returns the number of drift events, which are in `work.drifts`."""
+    """Handle the probes in order. Returns the number of drift events in `work.drifts`."""
     is_class, known, horizons = rule.is_class, debuts[rule.target], len(probes.horizons)
     labels, by_horizon = work.labels[:horizons], work.lines[2, :horizons]
     final, own, drifts = work.rows[FINAL], work.rows[OWN_VOTE], 0
@@ -138,7 +138,7 @@ def step_all(
             for horizon in range(horizons):
                 skills.horizon[horizon] = by_horizon[horizon]
             if gradient.sums.shape[1] > 1:
-                spread = np.float64(history.losses[slot, SPREAD])
+                spread = history.losses[slot, SPREAD]
                 learn_distance(
                     geometry, gradient, rows, probes, probe, is_class, truth, spread, work
                 )
