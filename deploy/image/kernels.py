@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 
 import launch
 
@@ -11,20 +10,12 @@ def load_kernels() -> bool:
     """Load the worker's kernels. Returns whether any had to be compiled."""
     from numba.core import event
 
-    from stream_knn import Model
     from stream_knn.engine import warm_up
     from stream_knn.kafka.partitioner import partitions_of
 
     with event.install_recorder("numba:compile") as compiled:
         warm_up(lambda: None)
         partitions_of([b""], 1)
-        # A duration without the join has a kernel of its own, and so has restoring a snapshot.
-        target = {"kind": "duration", "from": "start", "to": "end", "unit": "d"}
-        model = Model.from_config({"features": {"x": "number"}, "targets": {"y": target}})
-        model.learn_one({"x": 1, "start": "2025-01-01", "end": "2025-01-02"})
-        with tempfile.TemporaryDirectory() as folder:
-            model.save(f"{folder}/model")
-            Model.load(f"{folder}/model")
     return bool(compiled.buffer)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from stream_knn.batch import FORGET, Array, Batch
 from stream_knn.config import Config, load_config
-from stream_knn.engine import ledger, pairing
+from stream_knn.engine import books, desk
 from stream_knn.engine.answers import Answers
 from stream_knn.engine.directory import Directory
 from stream_knn.engine.events import ID, MODEL, Events, stamp
@@ -61,7 +61,7 @@ class Engine:
                 self._dispatch(part, ids, answers)
         else:
             if self._derives_labels:
-                pairing.resolve_all(self._units, batch.starts, events.labels)
+                desk.resolve_all(self._units, batch.starts, events.labels)
             self._dispatch(events, batch.ids, answers)
         if FORGET in batch.roles.tobytes():
             self._unerased += events.marks[batch.roles == FORGET, ID].tolist()
@@ -131,24 +131,24 @@ class Engine:
     def stats(self) -> Stats:
         learners = self._learners or [self._blank]
         tally = np.sum([each.tally for each in learners], axis=0).tolist()
-        join = self._join.tally.tolist() if self._join else [0] * pairing.DUES
+        join = self._join.tally.tolist() if self._join else [0] * desk.DUES
         recalls = [recall for each in learners if (recall := each.index.recall) is not None]
         records = zip(*(each.estimator.records for each in learners), strict=True)
         return Stats(
             size=tally[LIVE],
-            learned=tally[ledger.LEARNED_COUNT],
-            corrected=tally[ledger.CORRECTED],
-            forgotten=tally[ledger.FORGOTTEN],
-            too_old=tally[ledger.TOO_OLD],
-            untuned=tally[ledger.UNTUNED],
+            learned=tally[books.LEARNED_COUNT],
+            corrected=tally[books.CORRECTED],
+            forgotten=tally[books.FORGOTTEN],
+            too_old=tally[books.TOO_OLD],
+            untuned=tally[books.UNTUNED],
             models=len(self._learners),
             horizon=sum(each.estimator.horizon(each.window.live) for each in learners)
             // len(learners),
             waiting=self._join.waiting if self._join else 0,
-            early=join[pairing.EARLY_COUNT],
-            overdue=join[pairing.OVERDUE],
-            expired=join[pairing.EXPIRED],
-            unmatched=join[pairing.UNMATCHED],
+            early=join[desk.EARLY_COUNT],
+            overdue=join[desk.OVERDUE],
+            expired=join[desk.EXPIRED],
+            unmatched=join[desk.UNMATCHED],
             drift_events=sum(each.estimator.drift_events for each in learners),
             recall=min(recalls, default=None),
             index=max(each.index.name for each in learners),

@@ -60,7 +60,7 @@ def stamp(
     for row in range(len(roles)):
         role = roles[row]
         moment = time[row] if role <= ASK or np.isnan(label_time[row]) else label_time[row]
-        # A tombstone's time is when it was sent: in a backlog, far ahead of the rest.
+        # A tombstone's time is when it was sent, which in a backlog is far ahead.
         if role not in (ASK, FORGET) and moment > clock:
             clock = moment
         marks[row, ROLE], marks[row, ID] = role, hashes[row] | 1

@@ -8,9 +8,9 @@ import numpy as np
 from stream_knn.batch import Array
 from stream_knn.config import Config
 from stream_knn.config.base import SECONDS
-from stream_knn.engine import pairing
+from stream_knn.engine import desk, pairing
+from stream_knn.engine.desk import GONE, HEAD, HELD, STATE, TAIL, Desk, Store
 from stream_knn.engine.events import Events
-from stream_knn.engine.pairing import GONE, HEAD, HELD, STATE, TAIL, Desk, Store
 from stream_knn.features.layout import Layout
 from stream_knn.index.probes import NONE
 from stream_knn.index.table import new_table
@@ -21,8 +21,8 @@ _MIN_SPARE = 1024
 
 
 def target_units(config: Config) -> Array:
-    """How each target's label is made from the one given; see `pairing.resolve`."""
-    units = {"deadline": pairing.DEADLINE, "class": pairing.PLAIN, "number": pairing.PLAIN}
+    """How each target's label is made from the one given; see `desk.resolve`."""
+    units = {"deadline": desk.DEADLINE, "class": desk.PLAIN, "number": desk.PLAIN}
     targets = config.targets.values()
     return np.array([units.get(target.kind, SECONDS[target.unit or "s"]) for target in targets])
 
@@ -97,7 +97,7 @@ class Join:
             )
             held = first + np.flatnonzero(holders[first:at] != NONE)
             self._ids[holders[held]] = ids[held]
-            sources = self._sources[: self.tally[pairing.EMITTED]]
+            sources = self._sources[: self.tally[desk.EMITTED]]
             emitted = known.take(sources, mode="clip")
             recalled = np.flatnonzero(sources < 0)
             emitted[recalled] = self._ids[-1 - sources[recalled]]
@@ -115,13 +115,13 @@ class Join:
             self._packed(store, int(store.ends[HELD]) + spare)
             for store in (self._queries, self._notes)
         )
-        deadlines = int(np.count_nonzero(self._desk.units == pairing.DEADLINE))
+        deadlines = int(np.count_nonzero(self._desk.units == desk.DEADLINE))
         heap = np.empty((deadlines * (total + spare) + len(self._desk.units), 3))
         most = min(total + 2 * spare, 2 * self._desk.size + 2)
         self._desk = self._desk._replace(table=new_table(max(most, total)), heap=heap)
-        self.tally[pairing.DUES] = 0
+        self.tally[desk.DUES] = 0
         for store in (self._queries, self._notes):
-            pairing.enter_store(store, self._desk)
+            desk.enter_store(store, self._desk)
 
     @staticmethod
     def _packed(store: Store, capacity: int) -> Store:
@@ -132,7 +132,7 @@ class Join:
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {
             "ids": self._ids[_held_rows(self._queries)].tolist(),
-            "tally": self.tally[: pairing.DUES].copy(),
+            "tally": self.tally[: desk.DUES].copy(),
             "newest_outcome": float(self._desk.newest_outcome[0]),
         }
         for name, store in (("queries", self._queries), ("notes", self._notes)):
@@ -142,6 +142,6 @@ class Join:
     def restore(self, state: dict[str, Any]) -> None:
         self._queries, self._notes = Store(**state["queries"]), Store(**state["notes"])
         self._ids = np.array(state["ids"], object)
-        self.tally[: pairing.DUES] = state["tally"]
+        self.tally[: desk.DUES] = state["tally"]
         self._desk.newest_outcome[0] = state["newest_outcome"]
         self._make_room()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stream_knn.batch import SAMPLE, Array
-from stream_knn.engine import ledger
+from stream_knn.engine import books, ledger
 from stream_knn.engine.adaptive.estimator import Adaptive
 from stream_knn.engine.answers import Answers
 from stream_knn.engine.estimator import Estimator
@@ -38,18 +38,18 @@ class Learner:
         self.plan = plan
         config, layout = plan.config, plan.layout
         self.window = Window(layout, len(config.targets))
-        self.tally = np.zeros(ledger.TALLY_SIZE, np.int64)
+        self.tally = np.zeros(books.TALLY_SIZE, np.int64)
         self.window.bounds = self.tally[: LIVE + 1]
-        self.tally[ledger.NEXT_CUT] = 1
-        self.tally[ledger.MAX_SIZE] = config.window.size
+        self.tally[books.NEXT_CUT] = 1
+        self.tally[books.MAX_SIZE] = config.window.size
         # The textbook estimator learns only its support and its intervals.
-        self.tally[ledger.TEACH_EVERY] = 1 if config.model.adaptive else REFERENCE_EVERY
+        self.tally[books.TEACH_EVERY] = 1 if config.model.adaptive else REFERENCE_EVERY
         features = np.zeros((len(layout.names), 3), np.int64)
-        features[:, ledger.COLUMN] = np.where(layout.is_long, -1 - layout.starts, layout.starts)
-        features[:, ledger.IS_CATEGORY] = layout.is_category
+        features[:, books.COLUMN] = np.where(layout.is_long, -1 - layout.starts, layout.starts)
+        features[:, books.IS_CATEGORY] = layout.is_category
         debuts = np.empty((len(config.targets), 0), np.int64)
         max_age = float(config.window.max_age or np.inf)
-        self._books = ledger.Books(self.tally, new_table(0), features, debuts, max_age)
+        self._books = books.Books(self.tally, new_table(0), features, debuts, max_age)
         self._class_counts: list[int | None] = []
         self._reference, self._taught = np.zeros(REFERENCE, np.float32), 0
         self._needed = (
@@ -80,7 +80,7 @@ class Learner:
                 self.index.search(plan.probes, count)
                 if reason == ledger.AUDIT:
                     self.index.audit(plan.probes, count - 1)
-                    self.tally[ledger.AUDIT_EVERY] = self.index.audit_gap
+                    self.tally[books.AUDIT_EVERY] = self.index.audit_gap
                 self._answer(count, answers)
             if reason == ledger.CUT:
                 self._cut()
@@ -109,7 +109,7 @@ class Learner:
 
     def _make_room(self) -> None:
         self.window.reserve(min(2 * CUT_EVERY, self.window.hi + 8))
-        entries = int(self.tally[ledger.ENTRIES]) + 1 + len(self._books.features)
+        entries = int(self.tally[books.ENTRIES]) + 1 + len(self._books.features)
         if entries > LOAD * len(self._books.table):
             table = new_table(entries)
             store_all(table, self._books.table)
@@ -129,7 +129,7 @@ class Learner:
     def _cut(self) -> None:
         window = self.window
         hi = window.hi
-        self.tally[ledger.NEXT_CUT] = min(2 * hi, hi + CUT_EVERY)
+        self.tally[books.NEXT_CUT] = min(2 * hi, hi + CUT_EVERY)
         if hi - window.lo - window.live > self.plan.config.window.size // 2 + CUT_EVERY:
             window.compact()
             self._enter_window()
@@ -137,12 +137,12 @@ class Learner:
         period = RESCALE_EVERY * (4 if window.live > 16 * RESCALE_EVERY else 1)
         if rescales := hi < period or hi % period == 0:
             self._rescale()
-        if self.estimator.settle(hi, int(self.tally[ledger.NEXT_CUT])) or rescales:
+        if self.estimator.settle(hi, int(self.tally[books.NEXT_CUT])) or rescales:
             self._measure()
         if rescales:
             self._choose_index()
         self.index.settle()
-        self.tally[ledger.AUDIT_EVERY] = self.index.audit_gap
+        self.tally[books.AUDIT_EVERY] = self.index.audit_gap
 
     def _rescale(self) -> None:
         rows, chosen = self.window.rows, self.window.spaced_rows(SCALE_ROWS)
@@ -151,15 +151,14 @@ class Learner:
     def _use_scales(self, scales: Scales) -> None:
         self.scales = scales
         self._units = find_units(self.plan.layout, scales)
-        self._books.features[:, ledger.IS_USUAL] = scales.usual
+        self._books.features[:, books.IS_USUAL] = scales.usual
 
     def _measure(self) -> None:
         self.geometry = self.estimator.measure(self._units, self.scales)
         self.index.measure_by(self.geometry, self.scales)
 
     def _choose_index(self) -> None:
-        config = self.plan.config
-        name = choose_index(config, self.plan.layout, self.window, self.geometry)
+        name = choose_index(self.plan.config, self.geometry, self.window.live, self.index.name)
         if name != self.index.name:
             self._begin_index(name)
 
@@ -174,9 +173,9 @@ class Learner:
     def _enter_window(self) -> None:
         """Rebuild the table from the window."""
         spare = 1 + len(self._books.features)
-        self._books = self._books._replace(table=new_table(int(self.tally[ledger.ENTRIES]) + spare))
-        self.tally[ledger.ENTRIES] = self.tally[LIVE] = 0
-        ledger.enter_window(self.window.rows, self._books, self.window.lo)
+        self._books = self._books._replace(table=new_table(int(self.tally[books.ENTRIES]) + spare))
+        self.tally[books.ENTRIES] = self.tally[LIVE] = 0
+        books.enter_window(self.window.rows, self._books, self.window.lo)
 
     def erase(self, keys: Array) -> None:
         """Keep what is left of these forgotten samples out of every later `state`."""
@@ -225,5 +224,5 @@ class Learner:
             0, self.plan.config.model.listed, len(layout.names), self.plan.class_counts
         )
         self.process(Events(marks, times, *columns), np.array(window["ids"], object)[live], answers)
-        counts = slice(ledger.LEARNED_COUNT, ledger.UNTUNED + 1)
+        counts = slice(books.LEARNED_COUNT, books.UNTUNED + 1)
         self.tally[counts] = tally[counts]

@@ -9,11 +9,30 @@ The rules:
 """
 
 import math
-from typing import Final, NamedTuple
+from typing import Final
 
 import numpy as np
 
 from stream_knn.batch import ASK, FORGET, OUTCOME, Array
+from stream_knn.engine.books import (
+    AUDIT_EVERY,
+    CORRECTED,
+    ENTRIES,
+    FORGOTTEN,
+    LEARNED_COUNT,
+    MAX_SIZE,
+    NEXT_CUT,
+    TEACH_EVERY,
+    TICKS,
+    TOO_OLD,
+    UNAUDITED,
+    UNTUNED,
+    Books,
+    enter,
+    evict,
+    flag_features,
+    withdraw,
+)
 from stream_knn.engine.events import ANSWER, CLOCK, ID, MOMENT, ROLE, TIME, Events, copy_row
 from stream_knn.index.probes import (
     DEAD,
@@ -28,31 +47,10 @@ from stream_knn.index.probes import (
     UNTIL,
     Probes,
 )
-from stream_knn.index.table import ABSENT, LOAD, lookup, mix, remove, store
+from stream_knn.index.table import ABSENT, LOAD, lookup, mix
 from stream_knn.index.window import ALIVE, DIED, HI, KEY, LEARNED_AT, LIVE, LO, SCORED_AT, Rows
 from stream_knn.kernel import inline, inner, kernel
-from stream_knn.prediction import FEATURE_FLAGS, LEARNED, MISSING, SIZE, UNSEEN
-
-# Entries of `Books.tally`, after the window's LO, HI and LIVE.
-TICKS: Final = 3
-LEARNED_COUNT: Final = 4
-CORRECTED: Final = 5
-FORGOTTEN: Final = 6
-TOO_OLD: Final = 7
-UNTUNED: Final = 8
-ENTRIES: Final = 9  # of the table
-UNAUDITED: Final = 10  # queries since the last audit
-# Settings, kept here to spare arguments.
-NEXT_CUT: Final = 11
-AUDIT_EVERY: Final = 12  # 0 for never
-MAX_SIZE: Final = 13
-TEACH_EVERY: Final = 14
-TALLY_SIZE = 15
-
-# Columns of `Books.features`.
-COLUMN: Final = 0  # the first scalar column, or -1 less the first vector component
-IS_CATEGORY: Final = 1
-IS_USUAL: Final = 2
+from stream_knn.prediction import LEARNED, SIZE
 
 # Why `apply` returned.
 DONE: Final = 0
@@ -65,90 +63,6 @@ DRAW_ALL_UNTIL: Final = 512
 # A sample teaches only if this much of its old window is left: a share of the size, up to a count.
 ENOUGH_SHARE: Final = 0.25
 ENOUGH: Final = 2048
-
-
-class Books(NamedTuple):
-    tally: Array
-    table: Array
-    """The key of each live id to its sequence number; of each category value to its count."""
-    features: Array
-    """int64 [features, 3]"""
-    debuts: Array
-    """int64 [targets, classes]: the tick at which each class was first learned. A number target's
-    row starts with NONE."""
-    max_age: float
-
-
-@inline
-def _category_key(feature: int, code: float) -> int:
-    return mix(int(code) + (feature << 52))
-
-
-@inner
-def _enter(books: Books, scalars: Array, key: int, seq: int, change: int) -> None:
-    """Enter a sample in the table (`change` 1), or take it out (-1)."""
-    table, tally = books.table, books.tally
-    tally[LIVE] += change
-    tally[ENTRIES] += change
-    if change > 0:
-        store(table, key, seq)
-    else:
-        remove(table, key)
-    for feature in range(len(books.features)):
-        if books.features[feature, IS_CATEGORY]:
-            code = scalars[books.features[feature, COLUMN]]
-            if code == code:
-                category = _category_key(feature, code)
-                before = max(lookup(table, category), 0)
-                tally[ENTRIES] += (before == 0) - (before + change == 0)
-                if before + change:
-                    store(table, category, before + change)
-                else:
-                    remove(table, category)
-
-
-@kernel
-def enter_window(rows: Rows, books: Books, start: int) -> None:
-    """Enter the live samples from `start` on."""
-    for seq in range(start, books.tally[HI]):
-        row = seq - rows.base
-        if rows.stamps[row, DIED] == ALIVE:
-            _enter(books, rows.scalars[row], rows.stamps[row, KEY], seq, 1)
-
-
-@inline
-def _withdraw(rows: Rows, books: Books, seq: int) -> None:
-    row = seq - rows.base
-    _enter(books, rows.scalars[row], rows.stamps[row, KEY], seq, -1)
-
-
-@inner
-def _evict(rows: Rows, books: Books, clock: float) -> None:
-    tally = books.tally
-    while tally[LO] < tally[HI]:
-        row = tally[LO] - rows.base
-        if rows.stamps[row, DIED] == ALIVE:
-            if rows.times[row, LEARNED_AT] < clock - books.max_age:
-                if rows.times[row, LEARNED_AT] == -np.inf:  # age counts from the first time seen
-                    for later in range(row, tally[HI] - rows.base):
-                        rows.times[later, LEARNED_AT] = clock
-                    continue
-            elif tally[LIVE] <= tally[MAX_SIZE]:
-                return
-            _withdraw(rows, books, tally[LO])
-        tally[LO] += 1
-
-
-@inline
-def _flag_features(books: Books, scalars: Array, vectors: Array, flags: Array) -> None:
-    for feature in range(len(books.features) if books.tally[LIVE] else 0):
-        column = books.features[feature, COLUMN]
-        value = scalars[column] if column >= 0 else vectors[-1 - column]
-        if value != value:
-            flags[FEATURE_FLAGS + feature] = MISSING * books.features[feature, IS_USUAL]
-        elif books.features[feature, IS_CATEGORY]:
-            unseen = lookup(books.table, _category_key(feature, value)) == ABSENT
-            flags[FEATURE_FLAGS + feature] = UNSEEN * unseen
 
 
 @inline
@@ -262,9 +176,9 @@ def _admit(rows: Rows, books: Books, earlier: int) -> None:
     tally[TICKS] += 1
     tally[LEARNED_COUNT if earlier == ABSENT else CORRECTED] += 1
     if earlier != ABSENT:
-        _withdraw(rows, books, earlier)
+        withdraw(rows, books, earlier)
         rows.stamps[earlier - rows.base, DIED] = tally[TICKS]
-    _enter(books, rows.scalars[row], rows.stamps[row, KEY], tally[HI], 1)
+    enter(books, rows.scalars[row], rows.stamps[row, KEY], tally[HI], 1)
     tally[HI] += 1
     for target in range(len(books.debuts)):
         label = rows.labels[row, target]
@@ -300,7 +214,7 @@ def apply(
         ):
             return NEEDS_ROOM, at, count, added, amends
         if books.max_age < np.inf and role != ASK:
-            _evict(rows, books, clock)
+            evict(rows, books, clock)
         event, at = at, at + 1
         if role <= ASK:
             scalars, vectors = events.scalars[event], events.vectors[event]
@@ -312,7 +226,7 @@ def apply(
                 probes.plan[count, SLOT] = slot
                 count += 1
             if slot != NONE:
-                _flag_features(books, scalars, vectors, flags[slot])
+                flag_features(books, scalars, vectors, flags[slot])
                 counts[slot, SIZE], counts[slot, LEARNED] = tally[LIVE], tally[LEARNED_COUNT]
             if audited:
                 tally[UNAUDITED] = 0
@@ -323,9 +237,9 @@ def apply(
             if earlier != ABSENT:
                 tally[TICKS] += 1
                 tally[FORGOTTEN] += 1
-                _withdraw(rows, books, earlier)
+                withdraw(rows, books, earlier)
                 rows.stamps[earlier - rows.base, DIED] = tally[TICKS]
-                _evict(rows, books, clock)
+                evict(rows, books, clock)
             continue
         if earlier == ABSENT and role == OUTCOME:
             continue
@@ -339,7 +253,7 @@ def apply(
         if news:
             count = _plan_teaching(rows, tally, probes, count, news, earlier)
         _admit(rows, books, earlier)
-        _evict(rows, books, clock)
+        evict(rows, books, clock)
         sources[added] = event
         if role == OUTCOME:  # it may have no id of its own
             amends = True

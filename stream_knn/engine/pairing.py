@@ -11,12 +11,36 @@ holds notes: outcomes that came early, items that are settled, and items that we
 - Both stores drop their oldest entries by count and by age.
 """
 
-from typing import Final, NamedTuple
-
 import numpy as np
 
 from stream_knn.batch import ASK, FORGET, OUTCOME, SAMPLE, Array
-from stream_knn.engine.dues import DUE, pop, push
+from stream_knn.engine.desk import (
+    DEADLINE,
+    DUES,
+    EARLY,
+    EARLY_COUNT,
+    EMITTED,
+    FORGOTTEN,
+    GONE,
+    KEY,
+    OVERDUE,
+    OWN_TIME,
+    OWNER,
+    PLAIN,
+    SETTLED,
+    STATE,
+    TAIL,
+    WAITING,
+    Desk,
+    Store,
+    add_entry,
+    expire,
+    release,
+    resolve,
+    settle,
+    watch,
+)
+from stream_knn.engine.dues import DUE, pop
 from stream_knn.engine.events import (
     ANSWER,
     CLOCK,
@@ -29,143 +53,8 @@ from stream_knn.engine.events import (
     copy_row,
 )
 from stream_knn.index.probes import NONE
-from stream_knn.index.table import ABSENT, lookup, remove, store
+from stream_knn.index.table import ABSENT, lookup
 from stream_knn.kernel import inline, inner, kernel
-
-# Columns of `Store.marks`.
-STATE: Final = 0
-KEY: Final = 1
-OWNER: Final = 2  # the model
-
-GONE: Final = 0
-WAITING: Final = 1
-EARLY: Final = 2
-SETTLED: Final = 3
-FORGOTTEN: Final = 4
-
-# Columns of `Store.times`.
-SINCE: Final = 0  # the clock on arrival
-OWN_TIME: Final = 1  # a query's time, or that of a forgetting
-
-# Entries of `Store.ends`.
-HEAD: Final = 0
-TAIL: Final = 1
-HELD: Final = 2
-
-# Entries of `Desk.tally`.
-EARLY_COUNT: Final = 0
-OVERDUE: Final = 1
-EXPIRED: Final = 2
-UNMATCHED: Final = 3
-DUES: Final = 4  # entries in the heap
-EMITTED: Final = 5
-
-# A target's `Desk.units`: PLAIN, DEADLINE, or the seconds in a duration's unit.
-PLAIN: Final = 0.0
-DEADLINE: Final = -1.0
-
-
-class Store(NamedTuple):
-    """Entries in order of arrival, in rows [HEAD, TAIL). Queries have points, notes have labels."""
-
-    ends: Array
-    marks: Array
-    times: Array
-    starts: Array
-    labels: Array
-    """As given: for a deadline or a duration, the time that ends it."""
-    scalars: Array
-    vectors: Array
-
-
-class Desk(NamedTuple):
-    tally: Array
-    table: Array
-    """Key to twice the row, plus 1 for a note."""
-    heap: Array
-    units: Array
-    newest_outcome: Array
-    """float64 [1]"""
-    size: int
-    max_age: float
-
-
-@inline
-def resolve(unit: float, start: float, label: float) -> float:
-    """The label to learn, from the one given."""
-    if unit == PLAIN:
-        return label
-    elapsed = label - start
-    if unit == DEADLINE:
-        return 1.0 * (elapsed > 0) if elapsed == elapsed else np.nan
-    return elapsed / unit
-
-
-@kernel
-def resolve_all(units: Array, starts: Array, labels: Array) -> None:
-    for row in range(len(labels)):
-        for target in range(len(units)):
-            labels[row, target] = resolve(units[target], starts[row, target], labels[row, target])
-
-
-@inner
-def _release(entries: Store, desk: Desk, row: int) -> None:
-    desk.tally[EARLY_COUNT] -= entries.marks[row, STATE] == EARLY
-    entries.marks[row, STATE] = GONE
-    entries.ends[HELD] -= 1
-    remove(desk.table, entries.marks[row, KEY])
-
-
-@inner
-def _expire(entries: Store, desk: Desk, clock: float) -> None:
-    ends = entries.ends
-    while ends[HEAD] < ends[TAIL]:
-        state, since = entries.marks[ends[HEAD], STATE], entries.times[ends[HEAD], SINCE]
-        if state != GONE:
-            if since == -np.inf and clock > since:  # age counts from the first time seen
-                entries.times[ends[HEAD] : ends[TAIL], SINCE] = clock
-                continue
-            if ends[HELD] <= desk.size and not since < clock - desk.max_age:
-                return
-            desk.tally[EXPIRED] += state == WAITING
-            desk.tally[UNMATCHED] += state == EARLY
-            _release(entries, desk, ends[HEAD])
-        ends[HEAD] += 1
-
-
-@inner
-def _add(entries: Store, desk: Desk, state: int, key: int, clock: float) -> int:
-    """Begin a blank entry, and return its row."""
-    row: int = entries.ends[TAIL]
-    entries.ends[TAIL] += 1
-    entries.ends[HELD] += 1
-    desk.tally[EARLY_COUNT] += state == EARLY
-    entries.marks[row, STATE], entries.marks[row, KEY], entries.marks[row, OWNER] = state, key, 0
-    entries.times[row, SINCE], entries.times[row, OWN_TIME] = clock, np.nan
-    entries.starts[row], entries.labels[row] = np.nan, np.nan
-    store(desk.table, key, 2 * row + (state != WAITING))
-    return row
-
-
-@inner
-def _watch(entries: Store, desk: Desk, row: int) -> None:
-    """Put an entry's open deadlines on the heap."""
-    for target in range(len(desk.units)):
-        due = entries.starts[row, target]
-        is_open = entries.marks[row, STATE] == WAITING or np.isnan(entries.labels[row, target])
-        if desk.units[target] == DEADLINE and due == due and is_open:
-            push(desk.heap, desk.tally[DUES], due, entries.marks[row, KEY])
-            desk.tally[DUES] += 1
-
-
-@kernel
-def enter_store(entries: Store, desk: Desk) -> None:
-    """Enter a store that has no gaps in a fresh table and heap."""
-    for row in range(entries.ends[TAIL]):
-        state = entries.marks[row, STATE]
-        store(desk.table, entries.marks[row, KEY], 2 * row + (state != WAITING))
-        if state in (WAITING, SETTLED):
-            _watch(entries, desk, row)
 
 
 @inline
@@ -214,15 +103,6 @@ def _label(out: Events, row: int, role: int, notes: Store, note: int, units: Arr
         out.labels[row, target] = resolve(units[target], start, label)
 
 
-@inner
-def _settle(queries: Store, notes: Store, desk: Desk, query: int, clock: float) -> int:
-    """Replace a waiting query by a note, and return the note's row."""
-    _release(queries, desk, query)
-    note = _add(notes, desk, SETTLED, queries.marks[query, KEY], clock)
-    copy_row(queries.starts[query], notes.starts[note])
-    return note
-
-
 @inline
 def _recall(out: Events, row: int, sources: Array, queries: Store, query: int) -> None:
     """Give an emitted sample the features of its query."""
@@ -253,13 +133,35 @@ def _miss_deadline(
     row = _emit(out, sources, desk.tally, events, at)
     sources[row], out.times[row, MOMENT] = len(events.marks), np.nan
     if waits:
-        note = _settle(queries, notes, desk, place >> 1, events.times[at, CLOCK])
+        note = settle(queries, notes, desk, place >> 1, events.times[at, CLOCK])
         _recall(out, row, sources, queries, place >> 1)
     for target in range(len(desk.units)):
         if missed >> target & 1:
             notes.labels[note, target] = np.inf
             desk.tally[OVERDUE] += 1
     _label(out, row, SAMPLE if waits else OUTCOME, notes, note, desk.units)
+
+
+@inline
+def _hold(queries: Store, desk: Desk, events: Events, starts: Array, at: int) -> int:
+    query = add_entry(queries, desk, WAITING, events.marks[at, ID], events.times[at, CLOCK])
+    queries.marks[query, OWNER] = events.marks[at, MODEL]
+    queries.times[query, OWN_TIME] = events.times[at, TIME]
+    copy_row(starts[at], queries.starts[query])
+    copy_row(events.scalars[at], queries.scalars[query])
+    copy_row(events.vectors[at], queries.vectors[query])
+    watch(queries, desk, query)
+    return query
+
+
+@inner
+def _confirm(notes: Store, desk: Desk, note: int, starts: Array) -> None:
+    """Settle a note now that the item's features are known. Their record's start times prevail."""
+    desk.tally[EARLY_COUNT] -= notes.marks[note, STATE] == EARLY
+    notes.marks[note, STATE] = SETTLED
+    for target in range(len(starts)):
+        if not np.isnan(starts[target]):
+            notes.starts[note, target] = starts[target]
 
 
 @inner
@@ -286,50 +188,36 @@ def _pair(
         if role == OUTCOME or (role < ASK and time <= notes.times[entry, OWN_TIME]):
             out.labels[row] = np.nan
             return
-        _release(notes, desk, entry)
+        release(notes, desk, entry)
         state = GONE
     if role == FORGET:
         if state != GONE:
-            _release(queries if state == WAITING else notes, desk, entry)
-        note = _add(notes, desk, FORGOTTEN, key, clock)
+            release(queries if state == WAITING else notes, desk, entry)
+        note = add_entry(notes, desk, FORGOTTEN, key, clock)
         moment = events.times[at, MOMENT]
         notes.times[note, OWN_TIME] = moment if moment == moment else clock
     elif role < ASK and state == GONE:
-        query = _add(queries, desk, WAITING, key, clock)
-        holders[at] = query
-        queries.marks[query, OWNER] = events.marks[at, MODEL]
-        queries.times[query, OWN_TIME] = events.times[at, TIME]
-        copy_row(starts[at], queries.starts[query])
-        copy_row(events.scalars[at], queries.scalars[query])
-        copy_row(events.vectors[at], queries.vectors[query])
-        _watch(queries, desk, query)
+        holders[at] = _hold(queries, desk, events, starts, at)
     elif role < ASK and state == EARLY:
-        notes.marks[entry, STATE] = SETTLED
-        desk.tally[EARLY_COUNT] -= 1
-        for target in range(len(desk.units)):
-            if not np.isnan(starts[at, target]):
-                notes.starts[entry, target] = starts[at, target]
-        _watch(notes, desk, entry)
+        _confirm(notes, desk, entry, starts[at])
+        watch(notes, desk, entry)
         _label(out, _emit(out, sources, desk.tally, events, at), SAMPLE, notes, entry, desk.units)
     elif role > ASK:
         note = entry
         if state == WAITING:
-            note = _settle(queries, notes, desk, entry, clock)
+            note = settle(queries, notes, desk, entry, clock)
         elif state == GONE:
-            note = _add(notes, desk, SETTLED if role == SAMPLE else EARLY, key, clock)
-        if role == SAMPLE:
-            desk.tally[EARLY_COUNT] -= state == EARLY
-            notes.marks[note, STATE], notes.labels[note] = SETTLED, np.nan
-            for target in range(len(desk.units)):
-                if not np.isnan(starts[at, target]):
-                    notes.starts[note, target] = starts[at, target]
+            note = add_entry(notes, desk, EARLY, key, clock)
+        if role == SAMPLE:  # it is whole, so nothing of an earlier label stands
+            _confirm(notes, desk, note, starts[at])
+            notes.labels[note] = np.nan
         elif state == WAITING:
             _recall(out, row, sources, queries, entry)
             role = SAMPLE
         _fill_gaps(notes.starts[note], starts[at])
         _merge(desk.units, notes.labels[note], events.labels[at])
         if notes.marks[note, STATE] == SETTLED:
-            _watch(notes, desk, note)
+            watch(notes, desk, note)
         _label(out, row, role, notes, note, desk.units)
 
 
@@ -361,8 +249,8 @@ def pair_all(
             return at, True
         role, clock = events.marks[at, ROLE], events.times[at, CLOCK]
         if role != ASK:
-            _expire(queries, desk, clock)
-            _expire(notes, desk, clock)
+            expire(queries, desk, clock)
+            expire(notes, desk, clock)
         if role in (SAMPLE, OUTCOME):
             if events.times[at, MOMENT] > desk.newest_outcome[0]:
                 desk.newest_outcome[0] = events.times[at, MOMENT]
@@ -370,6 +258,6 @@ def pair_all(
                 _miss_deadline(queries, notes, desk, events, at, out, sources)
                 continue
         _pair(queries, notes, desk, events, starts, at, out, sources, holders)
-        _expire(queries if role < ASK else notes, desk, clock)
+        expire(queries if role < ASK else notes, desk, clock)
         at += 1
     return at, False

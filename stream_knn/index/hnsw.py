@@ -24,6 +24,8 @@ from stream_knn.index.window import Window
 GENERATIONS = 2
 MAX_GENERATION = 131_072
 INSERT_BLOCK = 256
+# Graphs begun on a full window take it in by this many samples a cut, so that answers go on.
+MAX_CATCH_UP = 4096
 # Scanning this many samples is faster than searching a graph.
 SMALL = 512
 # With nested horizons, the short ones are exact.
@@ -100,6 +102,7 @@ class HnswIndex:
             generations[0].close()
             generations[0].mask(lo)
         self._rebuild_one()
+        hi = min(hi, self._graphed_to() + MAX_CATCH_UP)
         while window.live > SMALL and hi - (start := self._graphed_to()) >= INSERT_BLOCK:
             if not generations or not generations[-1].is_open:
                 generations.append(self._begin(start))

@@ -96,7 +96,8 @@ class Window:
         return slice(self.lo - self.rows.base, self.hi - self.rows.base)
 
     def live_rows(self) -> Array:
-        return np.flatnonzero(self.rows.stamps[self.span, DIED] == ALIVE) + self.span.start
+        rows: Array = np.flatnonzero(self.rows.stamps[self.span, DIED] == ALIVE) + self.span.start
+        return rows
 
     def spaced_rows(self, most: int) -> Array:
         """Up to `most` live rows, spread over the window without falling in step with a cycle."""
