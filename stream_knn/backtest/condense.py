@@ -9,8 +9,8 @@ import numpy as np
 from stream_knn.batch import ASK, SAMPLE, Array, Batch
 from stream_knn.config import Config, load_config
 from stream_knn.engine import Engine
-from stream_knn.engine.join import target_units
 from stream_knn.engine.desk import resolve_all
+from stream_knn.engine.join import target_units
 from stream_knn.prediction import TOO_FEW, Predictions
 
 EDITING_K = 9

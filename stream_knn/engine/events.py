@@ -55,7 +55,7 @@ def stamp(
     times: Array,
     answered: Array,
 ) -> tuple[int, float]:
-    """Fill in `marks` and `times`, and list the rows to answer. Return their count and the clock."""
+    """Fill in `marks` and `times`, and list the rows to answer. Returns how many, and the clock."""
     answers = 0
     for row in range(len(roles)):
         role = roles[row]
