@@ -48,10 +48,9 @@ def fill(engine, points, role=SAMPLE):
         engine.process(events(engine.config, role, part, (part[:, 0] > 0).astype(int), ids=ids))
 
 
-def steady(make, size, window, index):
+def steady(make, size, window, index, timed=TIMED):
     """CPU seconds for a sample and a query on a full window, bytes a sample, and the index used."""
-    warm_up(lambda: None)
-    points = make(np.random.default_rng(size), window + 2 * TIMED, size)
+    points = make(np.random.default_rng(size), window + 2 * timed, size)
     config = configure(size if size <= 32 else vector(size), window=window, index=index, **TEXTBOOK)
     batches = [
         mixed(config, part[:-1], part[1:], at * 10**6)
@@ -61,13 +60,13 @@ def steady(make, size, window, index):
     with one_core():
         fill(engine, points[:window])
         feed(engine, batches[0])
-        seconds = cpu_time(lambda: feed(engine, batches[1])) / TIMED
+        seconds = cpu_time(lambda: feed(engine, batches[1])) / timed
     return seconds, (resident() - before) / window, engine.stats().index
 
 
 def apart(function, *given):
     """Call in a fresh process, so that its memory can be told."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1, warm_up, (str,)) as pool:
         return pool.apply(function, given)
 
 
@@ -99,16 +98,16 @@ def growth():
 
 
 def auto():
-    cases = [(tabular, size) for size in (2, 12, 24)] + [(independent, 8), (independent, 16)]
+    cases = [(tabular, size) for size in (2, 12, 24)] + [(independent, 16)]
     cases += [(drifting_clusters, size) for size in (32, 128, 768)]
     rows = []
     for make, size in cases:
         cells = []
-        for window in (1000, 4000, 20_000, 100_000):
+        for window in (1000, 4000, 30_000):
             # Beyond this an exact scan takes milliseconds, and the run too long.
-            indexes = ["hnsw"] + ["exact"] * (size * window < 4_000_000)
-            times = {index: steady(make, size, window, index)[0] for index in indexes}
-            seconds, _, chosen = steady(make, size, window, "auto")
+            indexes = ["hnsw"] + ["exact"] * (size * window < 3_500_000)
+            times = {index: steady(make, size, window, index, TIMED // 3)[0] for index in indexes}
+            seconds, _, chosen = steady(make, size, window, "auto", TIMED // 3)
             both = " / ".join(
                 f"{times[index] * 1e6:.0f}" if index in times else "-"
                 for index in ("exact", "hnsw")
@@ -117,13 +116,12 @@ def auto():
         rows.append([f"{make.__name__}, {size}", *cells])
     show(
         "µs exact / HNSW: what auto chose, and its time over the better",
-        ["", "1,000", "4,000", "20,000", "100,000"],
+        ["", "1,000", "4,000", "30,000"],
         rows,
     )
 
 
 def _waiting_megabytes():
-    warm_up(lambda: None)
     points = tabular(np.random.default_rng(0), 10**6, 12)
     before, engine = (
         resident(),

@@ -1,6 +1,8 @@
 """Textbook search over a sliding window, beside hnswlib, USearch and faiss. On one core."""
 
 import time
+from functools import partial
+from itertools import count
 
 import faiss
 import numpy as np
@@ -19,7 +21,7 @@ from benchmarks.common import (
 from benchmarks.kafka_bench import NUMBERS
 from benchmarks.search_peers import PEERS
 from stream_knn.engine import Engine
-from tests.streams import configure, drifting_clusters, samples
+from tests.streams import configure, drifting_clusters, queries, samples
 
 K, BLOCK, RECALL, RATIOS = 10, 256, 0.99, (1, 20)
 CHECKS = 6  # steps at which recall is measured; the worst counts
@@ -76,32 +78,30 @@ def measure_peer(name, points, window):
     return inserting / len(starts) / BLOCK, seconds[best] / CHECKS / BLOCK, worst[best]
 
 
-def measure_ours(points, window, ratio, timer):
-    """Seconds for a sample and its queries, the worst recall, and the index that `auto` chose."""
+def measure_ours(points, window, ratio):
+    """Seconds for a sample and its queries, on one core and on all; the worst recall; the index."""
     size, rng = points.shape[1], np.random.default_rng(0)
     features = size if size < 32 else {"v": {"kind": "vector", "size": size}}
     config = configure(features, window=window, adaptive=False, k=K, scale="none")
-    engine, seconds, worst, done = Engine(config), 0.0, 1.0, 0
+    engine, worst, seconds, ids = Engine(config), 1.0, [0.0, 0.0], count(0, 10**6)
     feed(engine, samples(config, points[:window], np.zeros(window), prefix="old"))
-    step = (len(points) - window - BLOCK) // CHECKS
-    for start in range(window, window + CHECKS * step, step):
-        # At 20 queries a sample, the first tenth of each step is timed.
-        stop = start + (step if ratio == 1 else step // 10)
-        ahead = (
-            np.arange(start, stop).repeat(ratio)
-            + 1
-            + rng.integers(BLOCK, size=(stop - start) * ratio)
-        )
-        batch = mixed(config, points[start:stop], points[ahead], start * (ratio + 1))
-        seconds += timer(lambda: feed(engine, batch))  # noqa: B023
-        done += stop - start
-        asked = points[stop : stop + BLOCK]
-        found = feed(engine, mixed(config, points[stop : stop + 1], asked, -start * 1000))
-        worst = min(worst, recall(kth_distances(points[stop - window : stop], asked), found))
-        rest = points[stop + 1 : start + step]
-        if len(rest):
+    step = (len(points) - window - BLOCK) // CHECKS // 2
+    timed = step if ratio == 1 else step // 10  # the rest of a step is learned without queries
+    for turn, start in enumerate(range(window, window + 2 * CHECKS * step, step)):
+        stop = start + timed
+        ahead = np.arange(start, stop).repeat(ratio) + 1 + rng.integers(BLOCK, size=timed * ratio)
+        work = partial(feed, engine, mixed(config, points[start:stop], points[ahead], next(ids)))
+        if turn % 2:
+            seconds[1] += wall_time(work)
+            asked = points[stop : stop + BLOCK]
+            true = kth_distances(points[stop - window : stop], asked)
+            worst = min(worst, recall(true, feed(engine, queries(config, asked))))
+        else:
+            with one_core():
+                seconds[0] += cpu_time(work)
+        if len(rest := points[stop : start + step]):
             engine.process(samples(config, rest, np.zeros(len(rest)), prefix=f"rest{start}-"))
-    return seconds / done, worst, engine.stats().index
+    return *(each / timed / CHECKS for each in seconds), worst, engine.stats().index
 
 
 def compare(name, data):
@@ -113,16 +113,10 @@ def compare(name, data):
         rows.append(
             [peer, *(f"{(insert + ratio * query) * 1e6:.0f}" for ratio in RATIOS), f"{worst:.3f}"]
         )
-    with one_core():
-        ours = [measure_ours(points, window, ratio, cpu_time) for ratio in RATIOS]
-    both = [measure_ours(points, window, ratio, wall_time) for ratio in RATIOS]
-    for label, runs in (
-        (f"stream_knn ({ours[0][2]})", ours),
-        ("the same, wall time on all cores", both),
-    ):
-        rows.append(
-            [label, *(f"{run[0] * 1e6:.0f}" for run in runs), f"{min(run[1] for run in runs):.3f}"]
-        )
+    ours = [measure_ours(points, window, ratio) for ratio in RATIOS]
+    for at, label in enumerate((f"stream_knn ({ours[0][3]})", "the same, wall time on all cores")):
+        costs = (f"{run[at] * 1e6:.0f}" for run in ours)
+        rows.append([label, *costs, f"{min(run[2] for run in ours):.3f}"])
     for ratio, run in zip(RATIOS, ours, strict=True):
         costs = {peer: insert + ratio * query for peer, (insert, query, _) in peers.items()}
         graphs = [peer for peer in peers if "faiss" not in peer]
