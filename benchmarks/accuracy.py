@@ -43,10 +43,10 @@ ABLATIONS = {
 }
 
 
-def error(points, labels, **model):
+def error(points, labels, last=0, **model):
     config = configure(points.shape[1], **model)
     columns = Engine(config).process(prequential(config, points, labels)).targets["y"]
-    return float(np.mean(np.array(columns.labels(columns.value)) != labels.astype(str)))
+    return float((np.array(columns.labels(columns.value)) != labels.astype(str))[-last:].mean())
 
 
 def percent(shares):
@@ -139,7 +139,16 @@ def ablated(data, constants):
         getattr(module, constant)  # fails if it has been renamed
         setattr(module, constant, value)
     errors = [error(*drift_arrays(data, name)) for name in DRIFT]
-    return [*percent([*errors, np.mean(errors)]), *(scores(summary(data, name)) for name in DELAYS)]
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(10_500, 2))
+    labels = (
+        (np.hypot(*points.T) < 1.18) ^ (rng.random(10_500) < 0.05) ^ (np.arange(10_500) >= 10_000)
+    )
+    flip = error(points, labels.astype(int), last=500)
+    return [
+        *percent([*errors, np.mean(errors), flip]),
+        *(scores(summary(data, name)) for name in DELAYS),
+    ]
 
 
 def ablation(data):
@@ -150,7 +159,7 @@ def ablation(data):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 rows.append([name, *pool.apply(ablated, (data, constants))])
             del os.environ["NUMBA_CACHE_DIR"]
-    show("Ablation", ["Error, %", *DRIFT, "mean", *DELAYS], rows)
+    show("Ablation", ["Error, %", *DRIFT, "mean", "500 after a flip", *DELAYS], rows)
 
 
 PARTS = {"drift": drift, "delays": delays, "others": others, "ablation": ablation}

@@ -12,7 +12,7 @@ import psutil
 from benchmarks.common import BATCH, cpu_time, feed, mixed, one_core, show
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, category_code
 from stream_knn.engine import Engine, warm_up
-from stream_knn.index.generation import LINKS
+from stream_knn.index.graph import LINKS
 from stream_knn.snapshot import read_snapshot, write_snapshot
 from tests.streams import configure, drifting_clusters, events, queries, samples
 

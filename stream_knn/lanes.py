@@ -190,6 +190,32 @@ def _widen(_: object, lanes: Any) -> Any:
     return result(lanes), lambda _, builder, __, values: builder.fpext(values[0], vector)
 
 
+def _to_float32(_: object, lanes: Any) -> Any:
+    """From signed integers."""
+    vector = ir.VectorType(ir.FloatType(), lanes.width)
+    result = LanesType(types.float32, lanes.width)
+    return result(lanes), lambda _, builder, __, values: builder.sitofp(values[0], vector)
+
+
+def _add_products(_: object, sums: Any, codes: Any, pair: Any) -> Any:
+    """Add `codes[2i] * a + codes[2i + 1] * b` to each sum. `pair` packs the int16 a and b."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wide = ir.VectorType(_I32, codes.width)
+        pairs = _spread(builder, values[2], sums.width)
+        factors = builder.bitcast(pairs, ir.VectorType(ir.IntType(16), codes.width))
+        products = builder.mul(builder.sext(values[1], wide), builder.sext(factors, wide))
+        halves = (list(range(start, codes.width, 2)) for start in (0, 1))
+        even, odd = (_pick(builder, products, products, places) for places in halves)
+        return builder.add(values[0], builder.add(even, odd))
+
+    return sums(sums, codes, types.int32), build
+
+
+def _lane_of(_: object, lanes: Any, lane: Any) -> Any:
+    return lanes.dtype(lanes, lane), lambda _, builder, __, values: builder.extract_element(*values)
+
+
 def _bits(_: object, mask: Any) -> Any:
     """A comparison's result as a uint64, with lane 0 in the lowest bit."""
 
@@ -240,6 +266,7 @@ def _define(typed: Any) -> Callable[..., Any]:
 
 load, load_some, store, repeat = map(_define, (_load, _load_some, _store, _repeat))
 where, shift_in, raised, widen = map(_define, (_where, _shift_in, _raised, _widen))
+to_float32, add_products, lane_of = map(_define, (_to_float32, _add_products, _lane_of))
 magnitude, roots = _define(_elementwise("fabs")), _define(_elementwise("sqrt"))
 bits, count_bits, unless_cleared = map(_define, (_bits, _count_bits, _unless_cleared))
 add_up = _define(_reduction(lambda builder, low, high: builder.fadd(low, high)))

@@ -5,6 +5,7 @@ from typing import Final
 
 from stream_knn.backtest.summary import Scores, TargetSummary
 from stream_knn.backtest.timeline import Timeline
+from stream_knn.engine import Engine
 from stream_knn.records.layout import LABEL_TIME, TIME
 
 # With fewer scored predictions, an accuracy is uncertain by several points.
@@ -15,8 +16,29 @@ _SLIGHT: Final = 0.02
 _USEFUL_RANKING: Final = 0.05
 
 
-def notices(timeline: Timeline, targets: dict[str, TargetSummary], overdue: int) -> list[str]:
-    return [*_on_timing(timeline), *_on_scores(timeline, targets, overdue)]
+def notices(timeline: Timeline, targets: dict[str, TargetSummary], engine: Engine) -> list[str]:
+    on_scores = _on_scores(timeline, targets, engine.stats().overdue)
+    return [*_on_timing(timeline), *on_scores, *_on_settings(timeline, engine)]
+
+
+def _on_settings(timeline: Timeline, engine: Engine) -> Iterator[str]:
+    stats, many = engine.stats(), _SLIGHT * timeline.queries
+    if min(stats.expired, stats.unmatched + stats.early) > many:
+        yield (
+            f"{stats.expired:,} queries expired, and outcomes came that found none. If outcomes "
+            "take that long, raise join.max_age or join.size, or the slowest are never learned."
+        )
+    if stats.untuned > many:
+        yield (
+            f"{stats.untuned:,} labels came after the window of their query had gone, too late to "
+            "tune the model. Raise window.size or window.max_age."
+        )
+    for (name, target), classes in zip(engine.config.targets.items(), engine.classes, strict=True):
+        if target.cutoff and classes and not target.positive_among(classes):
+            yield (
+                f"{name}: the threshold had no effect, because no class is {target.positive!r}. "
+                f"Set targets.{name}.positive."
+            )
 
 
 def _on_timing(timeline: Timeline) -> Iterator[str]:

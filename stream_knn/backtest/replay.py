@@ -112,5 +112,5 @@ def _summarize(
         drift=drift,
         feature_weights={} if config.fields.key else engine.feature_weights(),
         problems=reader.rejections.problems,
-        notices=notices(timeline, targets, stats.overdue),
+        notices=notices(timeline, targets, engine),
     )

@@ -19,8 +19,6 @@ ERROR: Final = 1
 SQUARE: Final = ERROR + PREDICTORS
 MEASURES: Final = SQUARE + PREDICTORS
 
-_YES: Final = ("true", "yes", "Yes", "YES", "Y", "y")
-
 
 class ClassScorer:
     baselines = ("running_rate", "last_label")
@@ -30,7 +28,7 @@ class ClassScorer:
         self._baselines = Baselines(self._width)
         self.positive: str | None = None
         if len(classes) == 2:
-            self.positive = next(c for c in (target.positive, *_YES, max(classes)) if c in classes)
+            self.positive = target.positive_among(classes) or max(classes)
         self.risks = [Risks() for _ in range(PREDICTORS)]
         self._predicted, self._queries = 0.0, 0
 

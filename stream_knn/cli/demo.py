@@ -14,7 +14,7 @@ from aiokafka import ConsumerRecord
 from rich.console import Console
 from rich.text import Text
 
-from stream_knn.cli.demo_orders import CONFIG, DISRUPTION_DAY, Order, synthetic_days
+from stream_knn.cli.demo_orders import CONFIG, DISRUPTION_DAY, ORDERS_A_DAY, Order, synthetic_days
 from stream_knn.config import Config, load_config
 from stream_knn.errors import UserError
 from stream_knn.kafka import connection
@@ -134,11 +134,18 @@ def _explain(console: Console, order: Order, answer: Answer) -> None:
         f"  predicted {late['probabilities'].get('1', 0):.0%} late and {days['value']:.1f} days; "
         f"it took {order.outcome['days']}"
     )
+    console.print(
+        f"  the neighbors alone say {days['vote']:.1f} days, "
+        f"going mostly by the last {answer['window']['horizon']:,} deliveries"
+    )
     neighbors = answer["neighbors"]
     nearest = zip(
         neighbors["ids"], neighbors["distances"], neighbors["labels"]["days"], strict=True
     )
     for id, distance, took in list(nearest)[:3]:
-        console.print(f"  neighbor {id:<7} at distance {distance:.2f} took {took} days")
+        day = int(id.removeprefix("o-")) // ORDERS_A_DAY + 1
+        console.print(
+            f"  neighbor {id:<7} of day {day:>2}, at distance {distance:.2f}, took {took} days"
+        )
     if answer["low_support"]:
         console.print(f"  low support: {', '.join(answer['reasons'])}", style="yellow")

@@ -103,9 +103,9 @@ def log_problems(problems: Iterable[object]) -> None:
 
 
 def _load_kernels(config: "Config") -> None:
-    from stream_knn.engine import warm_up
+    from stream_knn.engine import COMPILING, warm_up
 
-    warm_up(lambda: log.info("compiling the kernels; later runs will start at once"), config)
+    warm_up(lambda: log.info(COMPILING), config)
 
 
 def _check_outputs(inputs: list[Path], outputs: list[Path | None]) -> None:

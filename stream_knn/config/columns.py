@@ -1,5 +1,6 @@
 """The `[features]` and `[targets]` sections."""
 
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from stream_knn.config.base import Name, Positive, Section, Share, Span
 
 MAX_VECTOR_SIZE = 16384
+_YES = ("1", "true", "yes", "Yes", "YES", "y", "Y")
 
 Unit = Literal["ms", "s", "m", "h", "d", "w"]
 
@@ -111,6 +113,11 @@ class Target(Column, kw_only=True):
     @property
     def is_class(self) -> bool:
         return self.kind in ("class", "deadline")
+
+    def positive_among(self, classes: Collection[str]) -> str | None:
+        """The class that counts as positive, if it is one of these."""
+        names = _YES if self.positive == _YES[0] else (self.positive,)
+        return next((name for name in names if name in classes), None)
 
     @property
     def cutoff(self) -> float | None:

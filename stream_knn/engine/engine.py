@@ -116,6 +116,11 @@ class Engine:
         for learner in self._learners if len(keys) else ():
             learner.erase(keys)
 
+    @property
+    def classes(self) -> list[list[str] | None]:
+        """For each target, the classes seen so far; None for a number."""
+        return self._plan.class_names
+
     def feature_weights(self, key: str | None = None) -> dict[str, float]:
         """What multiplies each feature's scaled difference: given weight times learned."""
         learner = self._learners[self._names.keys[key]] if key in self._names.keys else self._blank
@@ -188,6 +193,7 @@ class Engine:
             engine._learners = [Learner(plan, key) for key in engine._names.keys]
         for learner, each in zip(engine._learners, state["learners"], strict=True):
             learner.restore(each)
+        plan.drift_events.clear()  # any are from learning old samples again
         if engine._join and state["join"]:
             engine._join.restore(state["join"])
         return engine

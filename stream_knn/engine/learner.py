@@ -20,9 +20,9 @@ from stream_knn.engine.support import NEAREST, REFERENCE, REFERENCE_EVERY, repor
 from stream_knn.engine.textbook import Textbook
 from stream_knn.features.geometry import find_units
 from stream_knn.features.scales import Scales, estimate_scales
+from stream_knn.index.approximate import ApproximateIndex
 from stream_knn.index.choice import choose_index
 from stream_knn.index.exact import ExactIndex
-from stream_knn.index.hnsw import HnswIndex
 from stream_knn.index.probes import NONE, Index
 from stream_knn.index.table import LOAD, new_table, store_all
 from stream_knn.index.window import ALIVE, DIED, KEY, LEARNED_AT, LIVE, SCORED_AT, Window
@@ -142,7 +142,17 @@ class Learner:
         if rescales:
             self._choose_index()
         self.index.settle()
-        self.tally[books.AUDIT_EVERY] = self.index.audit_gap
+        self._audit_by_samples()
+
+    def _audit_by_samples(self) -> None:
+        """Samples count toward audits too, so that the search is right before the first query."""
+        self.tally[books.AUDIT_EVERY] = gap = self.index.audit_gap
+        self.tally[books.UNAUDITED] += (gap > 0) * CUT_EVERY // REFERENCE_EVERY
+        if 0 < gap <= self.tally[books.UNAUDITED] and self.window.live:
+            self.tally[books.UNAUDITED] = 0
+            ledger.plan_newest(self.window.rows, self.tally, self.plan.probes)
+            self.index.search(self.plan.probes, 1)
+            self.index.audit(self.plan.probes, 0)
 
     def _rescale(self) -> None:
         rows, chosen = self.window.rows, self.window.spaced_rows(SCALE_ROWS)
@@ -158,14 +168,16 @@ class Learner:
         self.index.measure_by(self.geometry, self.scales)
 
     def _choose_index(self) -> None:
-        name = choose_index(self.plan.config, self.geometry, self.window.live, self.index.name)
+        name = choose_index(self.plan.config, self.geometry, self.window.live, self.index)
         if name != self.index.name:
             self._begin_index(name)
 
     def _begin_index(self, name: str) -> None:
         config = self.plan.config
-        if name == "hnsw":
-            self.index = HnswIndex(self.window, config.window.size, config.model.recall)
+        if name != "exact":
+            self.index = ApproximateIndex(
+                name, self.window, config.window.size, config.model.recall
+            )
         else:
             self.index = ExactIndex(self.window)
         self.index.measure_by(self.geometry, self.scales)

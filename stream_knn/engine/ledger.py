@@ -2,7 +2,8 @@
 
 The rules:
 - A sample takes the next sequence number. One that repeats an id kills the earlier sample, unless
-  they are identical. An outcome does the same with the earlier sample's features.
+  they are identical. An outcome, or a sample with no features at all, does the same with the
+  earlier sample's features.
 - A query's probe sees the window as it stands at that event.
 - A teaching probe sees the window as it stood at the sample's `time`, less what has left since.
   Each target of an item teaches once, when its label is first known.
@@ -78,6 +79,21 @@ def _plan(
     plan[LEARNED_SO_FAR] = tally[LEARNED_COUNT]
 
 
+@kernel
+def plan_newest(rows: Rows, tally: Array, probes: Probes) -> None:
+    """Make the first probe a search for the neighbors of the newest sample."""
+    row = tally[HI] - 1 - rows.base
+    _plan(probes, 0, rows.scalars[row], rows.vectors[row], tally, tally[HI], tally[HI] - 1)
+
+
+@inline
+def _is_blank(values: Array) -> bool:
+    present = 0
+    for value in values:
+        present += value == value
+    return present == 0
+
+
 @inline
 def _same(first: Array, second: Array) -> bool:
     for at in range(len(first)):
@@ -144,7 +160,9 @@ def _draft(rows: Rows, events: Events, at: int, row: int, earlier: int) -> int:
     `earlier` is the row of the sample with the same id, or negative. The result is NONE where the
     event changes nothing.
     """
-    amends = events.marks[at, ROLE] == OUTCOME
+    amends = events.marks[at, ROLE] == OUTCOME or (
+        earlier >= 0 and _is_blank(events.scalars[at]) and _is_blank(events.vectors[at])
+    )
     copy_row(rows.scalars[earlier] if amends else events.scalars[at], rows.scalars[row])
     copy_row(rows.vectors[earlier] if amends else events.vectors[at], rows.vectors[row])
     rows.times[row, LEARNED_AT] = events.times[at, CLOCK]

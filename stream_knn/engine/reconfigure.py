@@ -86,7 +86,4 @@ def _check(saved: Config, config: Config, state: dict[str, Any]) -> None:
 
 
 def _refusal(cause: str) -> ConfigError:
-    return ConfigError(
-        f"{cause}. The saved state does not fit this config: undo the change, or start from "
-        "an empty state folder"
-    )
+    return ConfigError(f"{cause}: undo the change, or start without the saved state")

@@ -28,7 +28,8 @@ ERROR: Final = 1  # the mean absolute error, with outliers clipped
 LOW: Final = 2  # quantiles of the errors
 MIDDLE: Final = 3
 HIGH: Final = 4
-BAND: Final = 5
+SIGNED: Final = 5  # a negative label has been seen
+BAND: Final = 6
 
 MEMORY: Final = 1000  # samples, for the running figures
 ERRORS: Final = 1000
@@ -51,7 +52,8 @@ class Rule(NamedTuple):
     @classmethod
     def of(cls, position: int, target: Target, classes: dict[str, int] | None) -> "Rule":
         cutoff = target.cutoff
-        positive = NONE if cutoff is None or not classes else classes.get(target.positive, NONE)
+        name = target.positive_among(classes) if cutoff and classes else None
+        positive = classes[name] if classes and name else NONE
         miss_rate = 1 - target.coverage
         return cls(position, target.is_class, positive, cutoff or 0.0, target.balance, miss_rate)
 
@@ -135,11 +137,17 @@ def unit_of(band: Array, center: float, deviation: float) -> float:
 
 
 @inline
+def floor_of(band: Array) -> float:
+    """A quantity that has never been negative, such as a price, is not predicted so."""
+    return 0.0 if band[READY] and not band[SIGNED] else -np.inf
+
+
+@inline
 def write_interval(band: Array, center: float, unit: float, out: Array) -> None:
     """The interval around `center`, stretched if need be to hold `out[VALUE]`."""
     out[LOWER] = out[UPPER] = np.nan
     if band[READY]:
-        out[LOWER] = min(center + unit * band[LOW], out[VALUE])
+        out[LOWER] = min(max(center + unit * band[LOW], floor_of(band)), out[VALUE])
         out[UPPER] = max(center + unit * band[HIGH], out[VALUE])
 
 
@@ -166,6 +174,7 @@ def score_number(
         figures[MISS_RATE] = min(max(level, -4 * rule.miss_rate), min(3 * rule.miss_rate, 0.99))
     if now[READY] and now[ERROR] > 0:
         miss = min(miss, OUTLIER * now[ERROR])
+    now[SIGNED] = now[SIGNED] or label < 0
     figures[MEAN] += step * surprise
     now[ERROR] += max(step, 0.01) * (miss - now[ERROR])
     _remember(record.errors, scored, error)

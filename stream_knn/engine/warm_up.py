@@ -8,6 +8,10 @@ from numba.core import event
 from stream_knn.batch import QUERY, SAMPLE, Batch
 from stream_knn.config import Config, load_config
 from stream_knn.engine.engine import Engine
+from stream_knn.index.cells import Cells
+from stream_knn.index.choice import may_approximate
+
+COMPILING = "compiling kernels, for up to half a minute; they are kept for later runs"
 
 # Enough samples to seal a segment or to search a graph.
 _SAMPLES = 3000
@@ -27,14 +31,17 @@ class _OnCompile(event.Listener):  # type: ignore[misc]
 
 def warm_up(on_compile: Callable[[], object], config: Config | None = None) -> None:
     """Load or compile the kernels for `config`, or all. Calls `on_compile` before compiling."""
-    variants = [(True, "hnsw", True, True), (False, "exact", False, False)]
-    if config is not None:
-        variants = [
-            (config.model.adaptive, config.model.index, config.joins, bool(config.fields.key))
-        ]
     with event.install_listener("numba:compile", _OnCompile(on_compile)):
-        for variant in variants:
-            _rehearse(*variant)
+        if config is None:
+            _rehearse(adaptive=True, index="hnsw", joins=True, keyed=True)
+            _rehearse(adaptive=False, index="exact", joins=False, keyed=False)
+        else:
+            index = "hnsw" if may_approximate(config) else "exact"
+            _rehearse(config.model.adaptive, index, config.joins, bool(config.fields.key))
+        if config is None or (config.model.index == "auto" and may_approximate(config)):
+            cells, point = Cells(1, 1), np.zeros((1, 1), np.float32)
+            cells.add(point)
+            cells.nearest(point, 1, 1, 1)
 
 
 def _rehearse(adaptive: bool, index: str, joins: bool, keyed: bool) -> None:

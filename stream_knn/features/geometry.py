@@ -12,6 +12,7 @@ from stream_knn.kernel import inline, inner
 from stream_knn.lanes import (
     Lanes,
     add_up,
+    bits,
     load_some,
     lowest,
     magnitude,
@@ -27,6 +28,7 @@ EARTH_RADIUS_KM = 6371.0088
 _ANY_DIFFERENCE = 1e250
 _FARTHEST: Final = 1e300
 WIDE: Final = 8  # float64 lanes
+_ALL_PRESENT: Final = 2**WIDE - 1
 _WIDER: Final = 32  # float32 lanes
 
 # Rows of `Geometry.columns` and `Geometry.spans`.
@@ -35,15 +37,16 @@ TYPICAL: Final = 1  # stands in for the weighted difference where a value is mis
 OWNER: Final = 2  # the feature
 CAP: Final = 3  # columns: the weighted difference of a discrete column; otherwise infinite
 PERIOD: Final = 4  # columns: infinite unless cyclic
+CENTER: Final = 5  # columns: NaN unless a plain number
 START: Final = 3  # spans
 STOP: Final = 4  # spans
 
 
 class Geometry(NamedTuple):
     columns: Array
-    """[5, scalars]. A location's three columns each carry the figures of the whole."""
+    """[6, scalars]. A location's three columns each carry the figures of the whole."""
     spans: Array
-    """[5, long vectors]"""
+    """[6, long vectors]"""
     projection: Array
     """[directions, numbers]: differences along these directions add to the distance."""
     flat: int
@@ -56,6 +59,8 @@ class Units(NamedTuple):
     multiplier: Array
     typical: Array
     discrete: Array
+    center: Array
+    """For each scalar column."""
 
 
 def find_units(layout: Layout, scales: Scales) -> Units:
@@ -79,12 +84,12 @@ def find_units(layout: Layout, scales: Scales) -> Units:
         multiplier = radius
     multiplier[layout.is_category] = 1.0
     typical = np.where(varies & ~discrete, math.sqrt(2) * spread * multiplier, 1.0)
-    return Units(multiplier, typical, discrete)
+    return Units(multiplier, typical, discrete, scales.center[: len(layout.owners)])
 
 
 def build_geometry(layout: Layout, units: Units, gains: Array, projection: Array) -> Geometry:
     """Combine units with what was learned: `gains` for features, and a `projection`."""
-    multiplier, typical, discrete = units
+    multiplier, typical, discrete, center = units
     gains = gains if layout.cosine else gains * layout.weights
     weight = multiplier * gains
     whole = layout.is_location | layout.is_long
@@ -96,12 +101,14 @@ def build_geometry(layout: Layout, units: Units, gains: Array, projection: Array
             np.arange(len(weight)),
             np.where(discrete, weight, np.inf),
             layout.periods,
+            np.where(discrete | (layout.periods < np.inf), np.nan, 0.0),
         ]
     )
     spans = np.ascontiguousarray(table[:, layout.is_long])
     spans[START] = layout.starts[layout.is_long]
     spans[STOP] = spans[START] + layout.widths[layout.is_long]
     columns = table.take(layout.owners, axis=1)
+    columns[CENTER] += center
     return Geometry(columns, spans, projection, layout.flat, layout.power)
 
 
@@ -191,13 +198,22 @@ def projected_difference(direction: Array, first: Array, second: Array) -> float
 
 @inline
 def flat_differences(columns: Array, at: int, flat: int, first: Array, second: Array) -> Lanes:
-    """The weighted differences in the WIDE columns from `at`; 0 for those from `flat` on."""
-    gaps = magnitude(load_some(first, at, flat, WIDE) - load_some(second, at, flat, WIDE))
+    """The weighted differences in the WIDE columns from `at`; 0 for those from `flat` on.
+
+    A value that `second` lacks is no nearer to `first` than the center is, or samples with gaps
+    would be every outlying query's nearest neighbors.
+    """
+    values, weights = load_some(first, at, flat, WIDE), load_some(columns[WEIGHT], at, flat, WIDE)
+    gaps = magnitude(values - load_some(second, at, flat, WIDE))
     around = load_some(columns[PERIOD], at, flat, WIDE) - gaps
-    weighted = where(around < gaps, around, gaps) * load_some(columns[WEIGHT], at, flat, WIDE)
+    weighted = where(around < gaps, around, gaps) * weights
     caps = load_some(columns[CAP], at, flat, WIDE)
     capped = where(caps < weighted, caps, weighted)
-    return where(gaps == gaps, capped, load_some(columns[TYPICAL], at, flat, WIDE))
+    if bits(gaps == gaps) == _ALL_PRESENT:
+        return capped
+    typical = load_some(columns[TYPICAL], at, flat, WIDE)
+    remote = magnitude(values - load_some(columns[CENTER], at, flat, WIDE)) * weights
+    return where(gaps == gaps, capped, where(remote > typical, remote, typical))
 
 
 @inline

@@ -1,1 +1,1 @@
-"""The window of samples, and the two ways to search it: exactly, and by HNSW."""
+"""The window of samples, and the ways to search it: exactly, by HNSW, and by cells."""

@@ -8,24 +8,47 @@ import numpy as np
 
 from stream_knn.config import Config
 from stream_knn.features.geometry import TYPICAL, Geometry
+from stream_knn.index.approximate import MIN_BREADTH
+from stream_knn.index.cells import FULL_BREADTH
+from stream_knn.index.probes import Index
 
-# Exact search is never wrong, so graphs must promise to be this much faster.
-GRAPH_MARGIN = 1.15
-# Once built, they are kept until exact search promises to be this much faster.
-EXACT_MARGIN = 1.5
+# Exact search is never wrong, so cells must promise to be this much faster.
+CELLS_MARGIN = 3.0
+# Once built, an approximate index is kept until exact search is well under the point of change.
+KEPT = 0.6
 # Boxes stop pruning at about this many equally weighted columns, in a window of 100,000.
 UNPRUNED_COLUMNS = 20
 # A scan of more values than this no longer fits the CPU's cache.
 CACHED_VALUES = 4_000_000
 
 
-def choose_index(config: Config, geometry: Geometry, samples: int, current: str) -> str:
+def choose_index(config: Config, geometry: Geometry, samples: int, current: Index) -> str:
+    """`auto` goes from exact search to cells, then to HNSW if audits show that cells fail."""
     if geometry.power != 2:
         return "exact"
     if config.model.index != "auto":
         return config.model.index
-    ratio = _exact_cost(geometry, config.width, samples) / _graph_cost(config.width, samples)
-    return "hnsw" if ratio > (1 / EXACT_MARGIN if current == "hnsw" else GRAPH_MARGIN) else "exact"
+    width = config.width
+    graphs = _graph_cost(width, samples)
+    cells = _cells_cost(width, samples, current.breadth if current.name == "cells" else MIN_BREADTH)
+    worthwhile = min(graphs, CELLS_MARGIN * _cells_cost(width, samples, MIN_BREADTH))
+    if _exact_cost(geometry, width, samples) < worthwhile * (
+        1 if current.name == "exact" else KEPT
+    ):
+        return "exact"
+    return "hnsw" if current.name == "hnsw" or graphs < cells else "cells"
+
+
+def may_approximate(config: Config) -> bool:
+    """Whether the window is ever likely to leave exact search."""
+    if config.model.index != "auto":
+        return config.model.index == "hnsw"
+    is_wide = config.width > UNPRUNED_COLUMNS or config.model.projection
+    return is_wide or config.window.size * config.width > CACHED_VALUES / 4
+
+
+def _cells_cost(width: int, samples: int, breadth: int) -> float:
+    return 12 + width * (0.05 + 0.00002 * samples * min(1.0, breadth / FULL_BREADTH))
 
 
 def _exact_cost(geometry: Geometry, width: int, samples: int) -> float:

@@ -46,7 +46,7 @@ class _Segment:
 class ExactIndex:
     name = "exact"
     recall: float | None = None
-    audit_gap = 0
+    audit_gap = breadth = 0
 
     def __init__(self, window: Window, sealing: bool = True) -> None:
         self._window = window

@@ -1,4 +1,4 @@
-"""One HNSW graph over a range of sequence numbers.
+"""The samples of a range of sequence numbers, as the nodes of one graph or one set of cells.
 
 Identical samples share a node, because many copies of one vector cut a graph apart. A node names
 its newest sample, and each sample names the next older copy.
@@ -6,28 +6,22 @@ its newest sample, and each sample names the next older copy.
 
 from typing import Any, Final
 
-import hnswlib
 import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
 from stream_knn.index.embedding import Embedding
-from stream_knn.index.probes import NONE, threads
+from stream_knn.index.graph import Nodes
+from stream_knn.index.probes import NONE
 from stream_knn.index.table import ABSENT, lookup, mix, new_table, store
 from stream_knn.index.window import ALIVE, DIED, KEY, Rows
 from stream_knn.kernel import kernel
 
-# With fewer links or a narrower build, a few searches in a hundred end in the wrong one of several
-# well-separated clusters, and no breadth of search finds the way out.
-LINKS = 32
-BUILD_BREADTH = 128
 LEFT_OUT: Final = -2  # in `older`: the sample was dead before it could be inserted
-# Threads pay for themselves from about this many searches.
-_PARALLEL_SEARCHES = 16
 
 
 class Generation:
-    """Samples are inserted seeded and on one thread, so the same samples make the same graph."""
+    nodes: Nodes
 
     def __init__(self, start: int, capacity: int, embedding: Embedding) -> None:
         self.start = self.stop = start
@@ -40,77 +34,60 @@ class Generation:
         self._keys = np.zeros(capacity, np.int64)
         self._masked_to = start
         self._holds_forgotten = False
-        self._nodes: Array | None = None
-        self._graph: Any = None
+        self._distinct: Array | None = None
+        self._size = embedding.size
 
     @property
     def is_open(self) -> bool:
-        return self._nodes is not None
+        return self._distinct is not None
 
     @property
     def unmasked_share(self) -> float:
-        return self.unmasked / max(int(self._graph.element_count), 1)
+        return self.unmasked / max(self.nodes.count, 1)
 
-    def open(self) -> None:
-        self._nodes = new_table(len(self.older))
-        self._graph = hnswlib.Index("l2", self.embedding.size)
-        self._graph.init_index(len(self.older), LINKS, BUILD_BREADTH, random_seed=1)
-        self._graph.set_ef(1)  # a search is then as broad as the number of results asked for
+    def open(self, kind: type[Nodes]) -> None:
+        self._distinct = new_table(len(self.older))
+        self.nodes = kind(self._size, len(self.older))
 
     def close(self) -> None:
-        self._nodes = None
+        self._distinct = None
 
     def insert(self, rows: Rows, stop: int, wanted: Array | None = None) -> None:
         """Take in the samples up to `stop`: the live ones, unless `wanted` picks them."""
-        assert self._nodes is not None
+        assert self._distinct is not None
         span = slice(self.stop - rows.base, stop - rows.base)
         if wanted is None:
             wanted = rows.stamps[span, DIED] == ALIVE
         self._keys[self.stop - self.start : stop - self.start] = rows.stamps[span, KEY] * wanted
         self.older[self.stop - self.start : stop - self.start] = LEFT_OUT
         chosen = span.start + np.flatnonzero(wanted)
-        first = self._graph.element_count
+        first = self.nodes.count
         words = rows.scalars.view(np.int64), rows.vectors.view(np.int32)
         shift = rows.base - self.start
-        count = _link(*words, chosen, shift, self._nodes, first, self.newest, self.older)
+        count = _link(*words, chosen, shift, self._distinct, first, self.newest, self.older)
         if count:
-            points = self.embedding.apply(
-                rows.scalars, rows.vectors, chosen[:count], self._graph.dim
-            )
+            points = self.embedding.apply(rows.scalars, rows.vectors, chosen[:count], self._size)
             self.has_gaps |= bool(points[:, -1].any())
-            self._graph.add_items(points, np.arange(first, first + count), num_threads=1)
+            self.nodes.add(points)
         self.unmasked += count
         self.stop = stop
 
     def mask(self, lo: int) -> None:
-        """Hide the nodes whose samples have all expired. Only for a closed graph."""
-        newest = self.newest[: self._graph.element_count]
+        """Hide the nodes whose samples have all expired. Only once closed."""
+        newest = self.newest[: self.nodes.count]
         expired = (newest >= self._masked_to - self.start) & (newest < lo - self.start)
-        for node in np.flatnonzero(expired).tolist():
-            self._graph.mark_deleted(node)
+        self.nodes.mask(np.flatnonzero(expired))
         self.unmasked -= int(np.count_nonzero(expired))
         self._masked_to = lo
 
     def embed(self, scalars: Array, vectors: Array, rows: Array) -> Array:
-        return self.embedding.apply(scalars, vectors, rows, self._graph.dim)
-
-    def nearest(self, points: Array, count: int) -> tuple[Array, Array]:
-        """Nodes and squared distances, [points, count]. A search that fell short gives NONE."""
-        workers = threads() if len(points) >= _PARALLEL_SEARCHES else 1
-        try:
-            nodes, squares = self._graph.knn_query(points, count, num_threads=workers)
-        except RuntimeError:  # one search could not reach enough nodes, which fails them all
-            if len(points) == 1:
-                return np.full((1, count), NONE), np.zeros((1, count), np.float32)
-            each = [self.nearest(point[None], count) for point in points]
-            nodes, squares = (np.concatenate(part) for part in zip(*each, strict=True))
-        return nodes.view(np.int64), squares
+        return self.embedding.apply(scalars, vectors, rows, self._size)
 
     def note_forgotten(self, keys: Array) -> None:
         self._holds_forgotten |= bool(np.isin(self._keys, keys).any())
 
     def state(self, lo: int) -> dict[str, Any]:
-        """The graph is left out if it holds a forgotten vector, or has more inserts to come.
+        """The nodes are left out if they hold a forgotten vector, or have more to come.
 
         hnswlib does not save its random generator, so only a rebuilt graph grows as this one will.
         """
@@ -127,26 +104,26 @@ class Generation:
         if grows or self._holds_forgotten:
             return state
         return state | {
-            "graph": self._graph.__getstate__()[0],
-            "newest": self.newest[: self._graph.element_count].copy(),
+            "nodes": self.nodes.state(),
+            "newest": self.newest[: self.nodes.count].copy(),
             "keys": self._keys.copy(),
             "marks": [self._masked_to, self.unmasked, self.has_gaps],
         }
 
     @classmethod
-    def restore(cls, state: dict[str, Any], rows: Rows, lo: int) -> "Generation":
+    def restore(cls, state: dict[str, Any], kind: type[Nodes], rows: Rows, lo: int) -> "Generation":
         start, stop, older = state["start"], state["stop"], np.array(state["older"])
         parts = (np.array(part) if np.ndim(part) else part for part in state["geometry"])
         embedding = Embedding(Geometry._make(parts), np.array(state["center"]))
-        if "graph" in state:
+        if "nodes" in state:
             generation = cls(start, state["capacity"], embedding)
             generation.stop, generation.older = stop, older
             generation.newest, generation._keys = np.array(state["newest"]), np.array(state["keys"])
             generation._masked_to, generation.unmasked, generation.has_gaps = state["marks"]
-            generation._graph = hnswlib.Index(state["graph"])
+            generation.nodes = kind.restore(state["nodes"])
             return generation
         generation = cls(min(max(start, lo), stop), state["capacity"], embedding)
-        generation.open()
+        generation.open(kind)
         if lo < stop:
             unerased = rows.stamps[generation.start - rows.base : stop - rows.base, KEY] != 0
             generation.insert(

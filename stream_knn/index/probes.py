@@ -13,7 +13,18 @@ from stream_knn.features.layout import Layout
 from stream_knn.features.scales import Scales
 from stream_knn.index.window import DIED, Rows, aligned_empty
 from stream_knn.kernel import inline
-from stream_knn.lanes import load, repeat, shift_in, store, where
+from stream_knn.lanes import (
+    Lanes,
+    bits,
+    count_bits,
+    load,
+    lowest,
+    repeat,
+    shift_in,
+    store,
+    unless_cleared,
+    where,
+)
 
 # Columns of `Probes.plan`. A probe sees the samples in [FROM, UNTIL) that were alive at TICK, bar
 # sample OWN. The rest tell the engine what the neighbors are for.
@@ -66,6 +77,8 @@ class Index(Protocol):
     """Searches a window. Only `settle` and `audit` may change what a search returns."""
 
     name: str
+    breadth: int
+    """How hard an approximate index has to search."""
 
     @property
     def recall(self) -> float | None: ...
@@ -123,6 +136,21 @@ def distance_to(rows: Rows, geometry: Geometry, probes: Probes, probe: int, seq:
     row, at = np.uint64(seq - rows.base), np.uint64(probe)
     point, vector = probes.scalars[at], probes.vectors[at]
     return distance(geometry, point, vector, rows.scalars[row], rows.vectors[row])
+
+
+@inline
+def most_promising(bounds: Lanes, lanes: np.uint64, k: int) -> np.uint64:
+    """At least k of these lanes, with the lowest bounds. Measuring them may rule out the rest."""
+    if count_bits(lanes) <= k + 4:
+        return lanes
+    low, high = np.float32(0), -lowest(unless_cleared(lanes, bounds * -1, 0))
+    for _ in range(6):
+        middle = (low + high) / np.float32(2)
+        nearer = lanes & bits(bounds <= middle)
+        enough = count_bits(nearer) >= k
+        lanes = nearer if enough else lanes
+        low, high = (low, middle) if enough else (middle, high)
+    return lanes
 
 
 @inline

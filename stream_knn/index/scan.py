@@ -20,6 +20,7 @@ from stream_knn.index.probes import (
     distance_to,
     insert,
     is_visible,
+    most_promising,
 )
 from stream_knn.index.sieve import (
     RUN,
@@ -31,7 +32,7 @@ from stream_knn.index.sieve import (
 )
 from stream_knn.index.window import BLOCK, Rows
 from stream_knn.kernel import inline, kernel
-from stream_knn.lanes import Lanes, bits, count_bits, load, lowest, repeat, store, unless_cleared
+from stream_knn.lanes import Lanes, bits, load, lowest, repeat, store, unless_cleared
 
 MAX_SEGMENT: Final = 4 * RUN * RUN * BLOCK
 # Below this share of a sealed segment, measuring a range sample by sample beats searching the tree.
@@ -79,21 +80,6 @@ def _take_next(
 
 
 @inline
-def _most_promising(bounds: Lanes, lanes: np.uint64, k: int) -> np.uint64:
-    """At least k of these lanes, with the lowest bounds. Measuring them may rule out the rest."""
-    if count_bits(lanes) <= k + 4:
-        return lanes
-    low, high = np.float32(0), -lowest(unless_cleared(lanes, bounds * -1, 0))
-    for _ in range(6):
-        middle = (low + high) / np.float32(2)
-        nearer = lanes & bits(bounds <= middle)
-        enough = count_bits(nearer) >= k
-        lanes = nearer if enough else lanes
-        low, high = (low, middle) if enough else (middle, high)
-    return lanes
-
-
-@inline
 def _search_run(
     rows: Rows,
     geometry: Geometry,
@@ -135,7 +121,7 @@ def _search_run(
         else:
             lanes &= _lanes_below(search.upper - in_order) & ~_lanes_below(search.lower - in_order)
         while lanes:
-            wave = _most_promising(bounds, lanes, probes.k)
+            wave = most_promising(bounds, lanes, probes.k)
             lanes ^= wave
             while wave:
                 lane = trailing_zeros(wave)

@@ -64,7 +64,7 @@ class Decoder:
             failures.sort(key=lambda failure: failure.record.offset)
             rows = rows.take(np.delete(np.arange(len(rows)), list(strays)))
         feed.failures += [each for each in failures if each.record.offset >= feed.answer_from]
-        feed.rows = rows if len(rows) else None
+        feed.accept(rows)
 
 
 def failure_of(rows: Rows, row: int, cause: str) -> Failure:

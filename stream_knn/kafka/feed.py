@@ -13,12 +13,13 @@ from typing import Final, NamedTuple
 import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition
 
-from stream_knn.batch import ASK, Array, Batch
+from stream_knn.batch import ASK, FORGET, Array, Batch
 
 NEVER: Final = sys.maxsize  # the answering cursor of a partition that another worker answers
 
 # Messages decoded at a time: enough to hide the cost of each call, few enough to stay in cache.
 CHUNK: Final = 4096
+_MAX_UNPLACED: Final = 16 * CHUNK  # a longer run of tombstones goes by its Kafka timestamps
 _EARLIEST: Final = -1e12  # seconds; keeps microseconds within an int64
 
 
@@ -66,18 +67,34 @@ class Rows:
     def merge(parts: Sequence["Rows"]) -> "Rows":
         if len(parts) == 1:
             return parts[0]
+        rows = Rows.join(parts)
+        return rows.take(rows.order.argsort(kind="stable"))
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
         columns = zip(*((p.records, p.offsets, p.order, p.owed) for p in parts), strict=True)
         batch = Batch.concatenate([part.batch for part in parts])
-        rows = Rows(batch, *map(np.concatenate, columns))
-        return rows.take(rows.order.argsort(kind="stable"))
+        return Rows(batch, *map(np.concatenate, columns))
 
 
 def merge_order(batch: Batch, timestamps: Array) -> Array:
-    """`Rows.order`: twice the event time in microseconds, plus one for a query."""
-    asks = batch.roles <= ASK
-    times = np.where(asks | np.isnan(batch.label_time), batch.time, batch.label_time)
-    times = np.maximum(np.where(np.isnan(times), timestamps, times), _EARLIEST)
-    return np.maximum.accumulate(np.rint(times * 1e6).astype(np.int64) * 2 + asks)
+    """`Rows.order`: twice the event time in microseconds, plus one for a query.
+
+    A tombstone has only its Kafka timestamp, which in a backfill is far ahead of the events. So
+    that it holds up nothing behind it, it comes no later than the next message that has a time.
+    """
+    times = _event_times(batch)
+    timeless = np.isnan(times)
+    times = np.maximum(np.where(timeless, timestamps, times), _EARLIEST)
+    order = np.rint(times * 1e6).astype(np.int64) * 2 + (batch.roles <= ASK)
+    if timeless.any() and len(timed := np.flatnonzero(~timeless)):
+        followed = np.flatnonzero(timeless[: timed[-1]])
+        order[followed] = np.minimum(order[followed], order[timed[timed.searchsorted(followed)]])
+    return np.maximum.accumulate(order)
+
+
+def _event_times(batch: Batch) -> Array:
+    return np.where((batch.roles <= ASK) | np.isnan(batch.label_time), batch.time, batch.label_time)
 
 
 class Piece(NamedTuple):
@@ -107,6 +124,8 @@ class Feed:
     """Fetched and not yet decoded, one list for each response."""
     rows: Rows | None = None
     """Decoded, and waiting for their turn."""
+    unplaced: Rows | None = None
+    """Tombstones after `rows`, whose place depends on a message that is yet to be decoded."""
     failures: list[Failure] = field(default_factory=list)
     is_stale: bool = False
     """Whether `end` is older than other feeds' messages, because fetching was paused."""
@@ -127,6 +146,18 @@ class Feed:
             self.fetched.appendleft(records[CHUNK:])
         return records[:CHUNK]
 
+    def accept(self, rows: Rows) -> None:
+        """Take the rows of the next chunk, once the last one's are gone."""
+        if self.unplaced is not None:
+            rows, self.unplaced = Rows.join([self.unplaced, rows]), None
+            timestamps = np.array([record.timestamp for record in rows.records]) / 1000
+            rows.order = merge_order(rows.batch, timestamps)
+        if self.has_more and len(rows) and rows.batch.roles[-1] == FORGET:
+            placed = 1 + np.flatnonzero(~np.isnan(_event_times(rows.batch))).max(initial=-1)
+            if 0 < len(rows) - placed <= _MAX_UNPLACED:
+                rows, self.unplaced = rows.take(slice(placed)), rows.take(slice(placed, None))
+        self.rows = rows if len(rows) else None
+
     def take(self, count: int) -> Piece | None:
         """Hand over the first `count` rows, and whatever unusable lies before the next one."""
         taken, mark = None, self.cursor.mark
@@ -137,8 +168,8 @@ class Feed:
                 taken, self.rows = self.rows.take(slice(count)), self.rows.take(slice(count, None))
             last = taken.records[-1]
             mark = (last.offset, last.timestamp)
-        if self.rows is not None:
-            offset = int(self.rows.offsets[0])
+        if (rest := self.rows or self.unplaced) is not None:
+            offset = int(rest.offsets[0])
         else:  # Transaction markers and compaction leave offsets that hold no message.
             offset = self.fetched[0][0].offset if self.fetched else self.fetched_to
         if offset == self.cursor.offset:
@@ -153,7 +184,9 @@ def take_step(feeds: Sequence[Feed]) -> list[Piece]:
     """Take every decoded row that no message still to come can precede."""
     limit: tuple[int, int] | None = None
     for rank, feed in enumerate(feeds):
-        if feed.has_more:
+        if feed.rows is None and not feed.has_more:
+            feed.rows, feed.unplaced = feed.unplaced, None
+        if feed.has_more or feed.unplaced is not None:
             last = -NEVER if feed.rows is None else int(feed.rows.order[-1])
             limit = min(limit or (last, rank), (last, rank))
     pieces = []

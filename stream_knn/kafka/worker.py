@@ -15,7 +15,7 @@ from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError, KafkaTimeoutError, OffsetOutOfRangeError
 
 from stream_knn.config import Config
-from stream_knn.engine import warm_up
+from stream_knn.engine import COMPILING, warm_up
 from stream_knn.kafka.claims import Claims
 from stream_knn.kafka.cluster import Cluster
 from stream_knn.kafka.connection import (
@@ -231,7 +231,7 @@ class Worker:
 
 
 def _load_kernels(config: Config) -> None:
-    warm_up(lambda: log.info("compiling, which happens once: about half a minute"), config)
+    warm_up(lambda: log.info(COMPILING), config)
     partitions_of([b""], 1)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits, load_iris, load_wine
 
 from stream_knn.batch import QUERY, SAMPLE
 from stream_knn.engine import Engine
@@ -135,6 +136,30 @@ def test_one_wild_label_does_not_spoil_a_number():
         for each in (labels, spoiled)
     )
     assert max(np.median(wild[2000:]), np.median(clean[2000:])) < 0.01 * labels.std()
+
+
+def test_a_lone_extreme_label_does_not_sway_its_neighbors():
+    points = np.random.default_rng(6).normal(size=2000)
+    config = configure(1, {"y": "number"})
+    learned = samples(config, points, np.where(np.arange(2000) == 900, 1e6, points))
+    for got in ask(config, learned, points[900] + np.linspace(-0.05, 0.05, 11)):
+        assert got.targets["y"].value == pytest.approx(points[900], abs=3)
+
+
+def test_a_number_that_was_never_negative_is_not_predicted_so():
+    points, noise = np.random.default_rng(7).normal(size=(2, 2000, 1))
+    columns = run(points, np.exp(points + 2 * noise)[:, 0], "number")[1].targets["y"]
+    assert min(columns.value[30:].min(), columns.interval[30:].min()) >= 0
+
+
+@pytest.mark.parametrize("load", [load_iris, load_wine, load_digits])
+def test_a_table_sorted_by_class_is_not_mistaken_for_drift(load):
+    points, labels = load(return_X_y=True)
+    held_out = np.arange(len(points)) % 5 == 0
+    order = np.flatnonzero(~held_out)[np.argsort(labels[~held_out], kind="stable")]
+    config = configure(points.shape[1])
+    got = ask(config, samples(config, points[order], labels[order]), points[held_out])
+    assert np.mean([int(each.targets["y"].value) for each in got] == labels[held_out]) > 0.85
 
 
 def test_tuning_sees_nothing_learned_after_a_samples_own_time():

@@ -5,6 +5,7 @@ import pytest
 
 from stream_knn.batch import ASK, FORGET, HOLD, OUTCOME, QUERY, SAMPLE
 from stream_knn.engine import Engine
+from stream_knn.index import choice
 from stream_knn.snapshot import read_snapshot, write_snapshot
 from tests.streams import EVERY_KIND, configure, events, every_kind, in_pieces
 
@@ -14,12 +15,18 @@ CASES = pytest.mark.parametrize(
     [
         {"adaptive": False, "index": "exact", "k": 10, "weights": "distance"},
         {"adaptive": False, "index": "hnsw", "k": 10},
+        {"adaptive": False, "index": "auto", "k": 10},
         {"adaptive": True, "index": "exact"},
         {"adaptive": True, "index": "hnsw", "projection": True},
         {"adaptive": True, "fields": {"key": "region"}},
     ],
-    ids=["textbook-exact", "textbook-hnsw", "adaptive-exact", "adaptive-hnsw", "keys"],
+    ids=["textbook-exact", "textbook-hnsw", "cells", "adaptive-exact", "adaptive-hnsw", "keys"],
 )
+
+
+@pytest.fixture(autouse=True)
+def cells_for_small_windows(monkeypatch):
+    monkeypatch.setattr(choice, "CELLS_MARGIN", 1.5)
 
 
 def stream(settings, forgets=True, items=9000):
@@ -68,7 +75,8 @@ def test_any_split_into_batches_gives_the_same_predictions(settings):
     whole = Engine(config)
     expected = whole.process(batch).to_list()
     assert whole.stats().learned > 2 * config.window.size
-    assert (whole.stats().recall is not None) == (settings.get("index") == "hnsw")
+    assert whole.stats().index == settings.get("index", "exact").replace("auto", "cells")
+    assert (whole.stats().recall is None) == (whole.stats().index == "exact")
     for seed, mean in ((0, 300), (1, 9)):
         split = Engine(config)
         assert in_pieces(split, batch, np.random.default_rng(seed), mean) == expected
@@ -77,7 +85,7 @@ def test_any_split_into_batches_gives_the_same_predictions(settings):
 
 @CASES
 def test_restarts_change_no_prediction(settings, tmp_path):
-    config, batch = stream(settings, forgets=settings.get("index") != "hnsw")
+    config, batch = stream(settings, forgets=settings.get("index", "exact") == "exact")
     expected = Engine(config).process(batch).to_list()
     edges = [0, 0, 3, *np.sort(np.random.default_rng(2).choice(len(batch), 9)), len(batch)]
     engine, got = Engine(config), []

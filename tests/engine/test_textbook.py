@@ -111,6 +111,20 @@ def test_identical_rows_each_get_a_vote(weights):
     assert got.targets["y"].probabilities["1"] == pytest.approx(0.1)
 
 
+def test_a_threshold_applies_to_yes_without_being_told():
+    config = textbook(1, {"y": {"kind": "class", "threshold": 0.2}}, k=3)
+    assert (
+        ask(config, samples(config, [1, 2, 3], ["no", "no", "yes"]), [1])[0].targets["y"].value
+        == "yes"
+    )
+
+
+def test_a_sample_with_no_features_corrects_only_the_labels():
+    config = textbook(1, BOTH, k=1)
+    [got] = ask(config, samples(config, [5, np.nan], "ab", [7, np.nan], ids=[0, 0]), [5])
+    assert (got.neighbors.distances, got.neighbors.labels) == ([0], {"y": ["b"], "minutes": [7]})
+
+
 def test_a_neighbor_without_a_label_is_listed_and_does_not_vote():
     config = textbook(1, BOTH, k=2)
     [got] = ask(config, samples(config, [1, 2], "ab", [np.nan, 7]), [1])

@@ -60,6 +60,15 @@ def test_a_missing_value_counts_as_a_typical_difference():
     assert got.neighbors.distances == pytest.approx([np.sqrt(2)])
 
 
+def test_samples_with_gaps_are_not_an_outlying_querys_neighbors():
+    points = np.random.default_rng(3).normal(size=3000)
+    labels = (points > 0).astype(int)
+    points[::20] = np.nan
+    config = configure(1, adaptive=False)
+    got = ask(config, samples(config, points, labels), [6, -6])
+    assert [each.targets["y"].probabilities["1"] for each in got] == [1, 0]
+
+
 def test_a_forgotten_sample_leaves_the_scale_at_the_next_refresh():
     points = np.random.default_rng(4).normal(size=256) * np.where(np.arange(256) < 100, 3, 1)
     config = configure(1, adaptive=False, k=1)

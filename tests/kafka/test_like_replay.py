@@ -59,6 +59,28 @@ async def test_orders_as_status_events_on_one_topic(service, tmp_path):
     assert await assert_like_replay(orders, write_csv(tmp_path / "events.csv", events)) == 12_000
 
 
+@pytest.mark.parametrize("count", [1, 5000], ids=["one", "more than a chunk"])
+async def test_tombstones_in_a_backlog_neither_hold_up_outcomes_nor_overtake_their_items(
+    service, count
+):
+    orders = service(ORDERS)
+    item = {"due_time": START + 400 * DAY, "km": 1, "kg": 1, "carrier": "c"}
+    days = {"forgotten": 0, "kept": 1, "much later": 200}
+    orders.send(
+        "queries", [item | {"id": id, "time": START + day * DAY} for id, day in days.items()]
+    )
+    tombstones = [(id, None) for id in ["forgotten", *["nobody"] * count]]
+    first, second = (
+        {"id": id, "label_time": START + 2 * DAY, "days": 1} for id in ("forgotten", "kept")
+    )
+    orders.send("outcomes", [first, *tombstones, second])
+
+    async with orders.worker():
+        [answer] = await orders.answers(["much later"])
+
+    assert answer["neighbors"]["ids"] == ["kept"]
+
+
 async def test_a_week_without_outcomes_makes_nothing_late(service):
     orders = service(ORDERS | {"model": {"adaptive": False, "k": 500}})
     times = [START + hour * 3600 for hour in range(14 * 24)]

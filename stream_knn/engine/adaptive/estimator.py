@@ -61,7 +61,13 @@ class Adaptive(Estimator):
             for _ in self.records
         ]
         self._skills = [
-            Skills(new_fit(), np.zeros(terms), new_watch(horizons), np.eye(horizons)[-1].copy())
+            Skills(
+                new_fit(),
+                np.zeros(terms),
+                new_watch(horizons),
+                np.eye(horizons)[-1].copy(),
+                np.zeros((2, horizons)),
+            )
             for _ in self.records
         ]
         self._metric = Metric(plan.layout, plan.config.model.projection)

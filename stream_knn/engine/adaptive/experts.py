@@ -23,6 +23,8 @@ EAGERNESS: Final = 2.0
 # The steady mix leaves out the horizons that are hardly longer than the widest vote.
 SHORTEST_STEADY: Final = 128
 LAGS: Final = 1.5
+# A label is a lone extreme this many spreads beyond all the other neighbors'.
+LONE: Final = 3.0
 
 
 @inner
@@ -35,6 +37,22 @@ def gather_labels(rows: Rows, seqs: Array, target: int, labels: Array) -> None:
             labels[horizon, place] = (
                 rows.labels[np.uint64(seq - rows.base), target] if known else np.nan
             )
+
+
+@inner
+def trim_extremes(labels: Array, spread: float) -> None:
+    """In each horizon, pull a lone extreme number in toward the next, so that it sways no mean."""
+    for horizon in range(len(labels) * (spread > 0)):
+        row = labels[horizon]
+        highest, high, lowest, low = -np.inf, -np.inf, np.inf, np.inf
+        for label in row:
+            if label == label:
+                highest, high = max(highest, label), max(high, min(highest, label))
+                lowest, low = min(lowest, label), min(low, max(lowest, label))
+        if low <= high and max(highest - high, low - lowest) > LONE * spread:
+            for place in range(len(row)):
+                if row[place] == row[place]:
+                    row[place] = min(max(row[place], low - LONE * spread), high + LONE * spread)
 
 
 @inner

@@ -31,6 +31,7 @@ from stream_knn.engine.adaptive.memory import (
     STEADY_VOTE,
     Work,
 )
+from stream_knn.engine.adaptive.strays import FALLBACK
 from stream_knn.kernel import inline, inner
 
 BASE_MEMORY: Final = 20_000
@@ -97,18 +98,29 @@ def blend_figures(
     overruled = max(overruled, 1 / (1 + (losses[SEEN] / 20) ** 2))
     agile, steady = max(fit[COEFFICIENTS, AGILE], 0.01), max(fit[COEFFICIENTS, STEADY], 0.01)
     steadiness = (1 - overruled) * steady / (agile + steady)
-    known = 0
     for column in range(len(blended)):
         vote = rows[AGILE_VOTE, column]
         rows[FINAL, column] = blended[column] + overruled * (vote - blended[column])
         rows[OWN_VOTE, column] = vote + steadiness * (rows[STEADY_VOTE, column] - vote)
-        known += rows[LOG_BASE, column] > -np.inf
-    for column in range(len(blended) * is_class):  # no class is ever ruled out
-        if rows[LOG_BASE, column] > -np.inf:
-            rows[FINAL, column] += (1 / known - rows[FINAL, column]) / (losses[SEEN] + 3)
     for horizon in range(horizons):
         share = (horizon >= first) / (horizons - first)
         by_horizon[horizon] += steadiness * (share - by_horizon[horizon])
+
+
+@inner
+def fall_back(work: Work, share: float, seen: float) -> None:
+    """Give the fallback for strays its share of a class forecast, and rule no class out."""
+    final, own, bases = work.rows[FINAL], work.rows[OWN_VOTE], work.rows[LOG_BASE]
+    by_horizon, horizons, known = work.lines[2], len(work.labels) - 2, 0
+    for column in range(len(final)):
+        final[column] += share * (work.votes[FALLBACK, column] - final[column])
+        own[column] += share * (work.votes[FALLBACK, column] - own[column])
+        known += bases[column] > -np.inf
+    doubt = max(1 / (seen + 3), share * AGILE_DOUBT)
+    for column in range(len(final)):
+        final[column] += doubt * (1 / known - final[column]) * (bases[column] > -np.inf)
+    for horizon in range(horizons):
+        by_horizon[horizon] += share * ((horizon == horizons - 1) - by_horizon[horizon])
 
 
 @inline

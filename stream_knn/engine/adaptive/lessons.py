@@ -146,7 +146,7 @@ def learn_distance(
     total = work.lines[3, : gradient.sums.shape[1]]
     _residual(work.rows[OWN_VOTE], is_class, truth, spread, residual)
     total[:] = 0.0
-    mark = (mix(probes.plan[probe, TEACHES]) >> 8 & 1023) / 1024 / DRAWS
+    mark = (0.5 + (mix(probes.plan[probe, TEACHES]) >> 8 & 1023)) / 1024 / DRAWS
     for horizon in range(horizons):
         mark -= by_horizon[horizon]
         if mark < 0:

@@ -52,3 +52,5 @@ class Skills(NamedTuple):
     """See `drift`. Like `horizon`, it serves only the first target."""
     horizon: Array
     """[horizons]: each one's share of the latest vote."""
+    closeness: Array
+    """See `strays`."""

@@ -5,9 +5,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.batch import Array
-from stream_knn.engine.adaptive.blend import (
-    TREND,
-)
+from stream_knn.engine.adaptive.blend import TREND
 from stream_knn.engine.adaptive.drift import watch_horizons
 from stream_knn.engine.adaptive.experts import (
     cast_votes,
@@ -15,10 +13,12 @@ from stream_knn.engine.adaptive.experts import (
     gather_labels,
     mix_agile,
     mix_steady,
+    trim_extremes,
 )
 from stream_knn.engine.adaptive.forecast import (
     blend_figures,
     effective_horizon,
+    fall_back,
     neighbors_deviation,
     weigh_evidence,
 )
@@ -38,16 +38,19 @@ from stream_knn.engine.adaptive.memory import (
     Work,
 )
 from stream_knn.engine.adaptive.metric import Gradient
+from stream_knn.engine.adaptive.strays import FALLBACK, note_closeness, strayness
 from stream_knn.engine.adaptive.trend import evaluate, list_terms
 from stream_knn.engine.answers import Sheet
 from stream_knn.engine.events import copy_row
 from stream_knn.engine.verdict import (
     BAND,
+    BASELINE_LOSS,
     ERROR,
     MIDDLE,
     Record,
     Rule,
     decide,
+    floor_of,
     score_class,
     score_number,
     unit_of,
@@ -94,6 +97,8 @@ def step_all(
         slot = slot_as_of(history, plan[UNTIL])
         lag = history.losses[NOW, LAG]
         gather_labels(rows, probes.seqs[probe], rule.target, labels)
+        if not is_class:
+            trim_extremes(labels, history.losses[slot, SPREAD])
         if not cast_votes(labels, is_class, work.votes):
             if answer != NONE:
                 figures[answer], sheet.flags[answer, TOO_FEW] = np.nan, True
@@ -108,10 +113,16 @@ def step_all(
         weigh_evidence(history, slot, lag, is_class, known, plan[TICK], work)
         blend_figures(history, slot, skills.fit, first, is_class, work)
 
+        if is_class:
+            loss = history.losses[slot, len(work.votes) + FALLBACK]
+            baseline_loss = record.figures[BASELINE_LOSS]
+            share = strayness(skills.closeness, probes.distances[probe], loss, baseline_loss)
+            fall_back(work, share, history.losses[slot, SEEN])
+
         value, unit, band = final[0], 0.0, history.losses[slot, LEAD - BAND : LEAD]
         if not is_class:
             unit = unit_of(band, value, neighbors_deviation(labels, by_horizon, value))
-            value += unit * band[MIDDLE]
+            value = max(value + unit * band[MIDDLE], floor_of(band))
         if answer != NONE:
             out = figures[answer]
             if is_class:
@@ -131,6 +142,7 @@ def step_all(
         save_before(history, seq)
         error, seen = band[ERROR], history.losses[NOW, SEEN]
         history.losses[NOW, LAG] += (seq - plan[UNTIL] - lag) / min(seen + 1, LAG_MEMORY)
+        note_closeness(skills.closeness, probes.distances[probe], seen)
         learn_mixes(history, slot, skills.fit, is_class, truth, error, lag, work)
         if rule.target == 0:
             work.drifts[probe] = watch_horizons(skills.watch, work.lines[3])

@@ -1,8 +1,8 @@
-"""The HNSW index: the window as generations of graphs.
+"""The approximate indexes: the window as generations of HNSW graphs, or of cells.
 
-The newest samples are scanned exactly, the open graph takes inserts at fixed counts, the oldest
-has its expired samples masked, and a graph that has wholly expired is dropped. Whatever a graph
-cannot answer well is scanned exactly instead.
+The newest samples are scanned exactly, the open generation takes inserts at fixed counts, the
+oldest has its expired samples masked, and one that has wholly expired is dropped. Whatever a
+generation cannot answer well is scanned exactly instead.
 """
 
 import math
@@ -13,12 +13,16 @@ import numpy as np
 from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
 from stream_knn.features.scales import Scales
+from stream_knn.index.cells import FULL_BREADTH, Cells
 from stream_knn.index.embedding import Embedding
 from stream_knn.index.exact import ExactIndex
 from stream_knn.index.generation import Generation
+from stream_knn.index.graph import Graph, Nodes
 from stream_knn.index.probes import FROM, UNTIL, Probes
 from stream_knn.index.rerank import rerank
 from stream_knn.index.window import Window
+
+KINDS: dict[str, type[Nodes]] = {"hnsw": Graph, "cells": Cells}
 
 # More generations make inserts cheaper and searches dearer. The cap bounds the time to rebuild one.
 GENERATIONS = 2
@@ -33,13 +37,14 @@ EXACT_HORIZON = 2048
 # A graph is rebuilt once the geometry has moved this far from the one that it was built in.
 MAX_DISTORTION = 0.25
 
-# The candidates asked of each graph, beyond k. Audits move it between these bounds.
+# How hard each generation is searched. Audits move it between these bounds.
 MIN_BREADTH = 20
 MAX_BREADTH = 1024
 # Misses beyond half the allowance add up; this many widen the search.
 WIDEN_AFTER = 2.5
-# This many audited neighbors in a row without a miss narrow it again.
-NARROW_AFTER = 4000
+# A run of audited neighbors without a miss narrows it. Each widening makes that run longer.
+FIRST_PATIENCE = 60
+MAX_PATIENCE = 4000
 _RECALL_MEMORY = 0.99
 # The values that audits may scan for each query; an eighth of that after a run without a miss.
 AUDITED_VALUES = 24_000
@@ -63,17 +68,18 @@ def _by_locality(vectors: Array) -> Array:
     return np.lexsort((first, pivots[first].sum(axis=1)))
 
 
-class HnswIndex:
-    name = "hnsw"
-
-    def __init__(self, window: Window, size: int, recall: float) -> None:
+class ApproximateIndex:
+    def __init__(self, name: str, window: Window, size: int, recall: float) -> None:
+        self.name, self._kind = name, KINDS[name]
         self._window = window
         self._exact = ExactIndex(window, sealing=False)
         blocks = math.ceil(min(max(size / GENERATIONS, 2 * SMALL), MAX_GENERATION) / INSERT_BLOCK)
         self._capacity = blocks * INSERT_BLOCK
         self._target = recall
         self._generations: list[Generation] = []
-        self._breadth = MIN_BREADTH
+        # Cells suit some data and not other, so they begin by reading everything.
+        self.breadth = FULL_BREADTH if name == "cells" else MIN_BREADTH
+        self._patience = FIRST_PATIENCE
         self._excess = self._streak = self._hits = self._audited = 0.0
 
     @property
@@ -86,7 +92,8 @@ class HnswIndex:
         """An audit scans the whole window, so spacing them by its size bounds their cost."""
         rows = self._window.rows
         values = self._window.live * (rows.scalars.shape[1] + rows.vectors.shape[1])
-        is_proven = self._streak >= PROVEN_AFTER
+        is_narrowing = self._patience == FIRST_PATIENCE and self.breadth > MIN_BREADTH
+        is_proven = self._streak >= PROVEN_AFTER and not is_narrowing
         return max(MIN_AUDIT_GAP, values * (8 if is_proven else 1) // AUDITED_VALUES)
 
     def measure_by(self, geometry: Geometry, scales: Scales) -> None:
@@ -117,7 +124,7 @@ class HnswIndex:
 
     def _begin(self, start: int) -> Generation:
         generation = Generation(start, self._capacity, self._embedding)
-        generation.open()
+        generation.open(self._kind)
         return generation
 
     def _rebuild_one(self) -> None:
@@ -160,8 +167,9 @@ class HnswIndex:
         complete = points[:, -1] == 0
         if not complete.all():  # no point of the graph's space stands for a missing value
             chosen, points = chosen[complete], points[complete]
-        wanted = min(generation.unmasked, probes.k + math.ceil(self._breadth * share))
-        nodes, squares = generation.nearest(points, wanted)
+        nodes, squares = generation.nodes.nearest(
+            points, probes.k, self.breadth, generation.unmasked
+        )
         geometry = self._embedding.geometry
         if generation.start not in self._tightness:
             tightness = 0.0 if generation.has_gaps else generation.embedding.tightness(geometry)
@@ -178,7 +186,7 @@ class HnswIndex:
             generation.newest,
             generation.older,
             self._tightness[generation.start],
-            wanted == generation.unmasked,
+            nodes.shape[1] == generation.unmasked,
         )
 
     def audit(self, probes: Probes, probe: int) -> None:
@@ -205,9 +213,11 @@ class HnswIndex:
         self._excess = max(0.0, self._excess + len(true) * (1 + self._target) / 2 - hits)
         self._streak = self._streak + hits if hits == len(true) else 0
         if self._excess >= WIDEN_AFTER:
-            self._breadth, self._excess = min(MAX_BREADTH, self._breadth * 3 // 2), 0.0
-        elif self._streak >= NARROW_AFTER:
-            self._breadth, self._streak = max(MIN_BREADTH, self._breadth * 4 // 5), 0.0
+            factor = 1.5 ** min(self._excess // WIDEN_AFTER, 3)
+            self.breadth, self._excess = min(MAX_BREADTH, int(self.breadth * factor)), 0.0
+            self._patience = min(MAX_PATIENCE, 8 * self._patience)
+        elif self._streak >= self._patience and self.breadth > MIN_BREADTH:
+            self.breadth, self._streak = max(MIN_BREADTH, self.breadth * 3 // 4), 0.0
 
     def note_forgotten(self, keys: Array) -> None:
         for generation in self._generations:
@@ -216,10 +226,14 @@ class HnswIndex:
     def state(self) -> dict[str, Any]:
         return {
             "generations": [each.state(self._window.lo) for each in self._generations],
-            "audits": [self._breadth, self._excess, self._streak, self._hits, self._audited],
+            "breadth": [self.breadth, self._patience],
+            "audits": [self._excess, self._streak, self._hits, self._audited],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         rows, lo = self._window.rows, self._window.lo
-        self._generations = [Generation.restore(each, rows, lo) for each in state["generations"]]
-        self._breadth, self._excess, self._streak, self._hits, self._audited = state["audits"]
+        self._generations = [
+            Generation.restore(each, self._kind, rows, lo) for each in state["generations"]
+        ]
+        self.breadth, self._patience = state["breadth"]
+        self._excess, self._streak, self._hits, self._audited = state["audits"]

@@ -1,11 +1,12 @@
-"""The HNSW index, against exact search."""
+"""HNSW and cells, against exact search."""
 
 import numpy as np
 import pytest
 
 from stream_knn.batch import FORGET, category_code
-from stream_knn.engine import Engine
-from stream_knn.index.generation import Generation
+from stream_knn.engine import Engine, learner
+from stream_knn.index.approximate import MIN_BREADTH
+from stream_knn.index.graph import Graph
 from tests.streams import (
     EVERY_KIND,
     configure,
@@ -20,6 +21,17 @@ from tests.streams import (
 WINDOW, TURNOVERS, STEP = 6000, 10, 1500
 ROWS = WINDOW * (TURNOVERS + 1)
 VECTOR = {"v": {"kind": "vector", "size": 48}}
+
+
+@pytest.fixture(params=["hnsw", "cells"])
+def kind(request, monkeypatch):
+    """Only `auto` chooses cells, so for these small windows they stand in wherever HNSW is set."""
+
+    def choose(config, *_):
+        return request.param if config.model.index == "hnsw" else "exact"
+
+    monkeypatch.setattr(learner, "choose_index", choose)
+    return request.param
 
 
 def mostly_duplicates(rng, rows):
@@ -45,7 +57,7 @@ def two_categories(rng, rows):
     ],
     ids=["clusters", "cosine", "duplicates", "categories", "every kind"],
 )
-def test_recall_holds_at_every_step_of_ten_turnovers(features, make, metric):
+def test_recall_holds_at_every_step_of_ten_turnovers(features, make, metric, kind):
     points = make(np.random.default_rng(0), ROWS + 200)
     config, exact_config = (
         configure(features, window=WINDOW, adaptive=False, k=10, metric=metric, index=index)
@@ -62,13 +74,14 @@ def test_recall_holds_at_every_step_of_ten_turnovers(features, make, metric):
         assert all(len(set(each)) == 10 for each in got.neighbor_ids)
         if stop % WINDOW == 0:
             sizes.append(len(state_bytes(engine)))
+    assert engine.stats().index == kind
     graphs = engine._blank.index._generations
     assert 2 <= len(graphs) <= 3
     assert graphs[-1].stop - graphs[0].start >= WINDOW - 512
     assert max(sizes[6:]) < 1.3 * max(sizes[1:6])
 
 
-def test_audits_widen_a_search_that_falls_short():
+def test_audits_widen_a_search_that_falls_short(kind):
     """Independent dimensions are the hardest case for a graph."""
     points = np.random.default_rng(1).normal(size=(16_000, 48))
     config, exact_config = (
@@ -83,12 +96,13 @@ def test_audits_widen_a_search_that_falls_short():
     engine.process(learned)
     exact.process(learned)
     hits = engine.process(asked).distances <= exact.process(asked).distances[:, -1:] * (1 + 1e-6)
-    assert hits[:60].mean() < 0.9
-    assert hits[-1500:].mean() >= 0.99
+    assert engine._blank.index.breadth > 4 * MIN_BREADTH
+    assert hits[:500].mean() >= 0.98
+    assert hits.mean() >= 0.99
     assert engine.stats().recall == pytest.approx(hits.mean(), abs=0.02)
 
 
-def test_neighbors_are_found_when_all_that_a_graph_offers_is_forgotten():
+def test_neighbors_are_found_when_all_that_a_graph_offers_is_forgotten(kind):
     config = configure(1, window=5000, adaptive=False, scale="none", k=3, index="hnsw")
     engine = Engine(config)
     engine.process(samples(config, np.arange(5000), np.zeros(5000)))
@@ -98,8 +112,8 @@ def test_neighbors_are_found_when_all_that_a_graph_offers_is_forgotten():
 
 def test_a_graph_that_cannot_reach_enough_nodes_is_scanned_instead(monkeypatch):
     config = configure(1, window=5000, adaptive=False, scale="none", k=2, index="hnsw")
-    engine, nearest = Engine(config), Generation.nearest
+    engine, nearest = Engine(config), Graph._search
     engine.process(samples(config, np.arange(3000), np.zeros(3000)))
-    monkeypatch.setattr(Generation, "nearest", lambda self, points, _: nearest(self, points, 9999))
+    monkeypatch.setattr(Graph, "_search", lambda self, points, _: nearest(self, points, 9999))
     got = engine.process(queries(config, [10.2, 2000.2]))
     assert got.neighbor_ids.tolist() == [["10", "11"], ["2000", "2001"]]
