@@ -60,7 +60,7 @@ CUT: Final = 2
 AUDIT: Final = 3
 NEEDS_ROOM: Final = 4
 
-DRAW_ALL_UNTIL: Final = 512
+DRAW_ALL_UNTIL: Final = 1024
 # A sample teaches only if this much of its old window is left: a share of the size, up to a count.
 ENOUGH_SHARE: Final = 0.25
 ENOUGH: Final = 2048

@@ -25,11 +25,21 @@ NEAREST: Final = 10  # the neighbors that remoteness averages over, and that ada
 
 
 @inline
-def _share_as_remote(reference: Array, remoteness: np.float32) -> float:
+def _count_as_remote(reference: Array, remoteness: np.float32) -> int:
     count = 0
     for at in range(len(reference)):
         count += reference[at] >= remoteness
-    return count / len(reference)
+    return count
+
+
+@inline
+def _support(reference: Array, taught: int, remoteness: np.float32) -> float:
+    """The earliest third is left out: a nearly empty window made those samples look remote."""
+    used = min(len(reference), max(MIN_REFERENCE, 2 * taught // 3))
+    end = (taught - 1) % len(reference) + 1
+    count = _count_as_remote(reference[max(end - used, 0) : end], remoteness)
+    count += _count_as_remote(reference[len(reference) - max(used - end, 0) :], remoteness)
+    return count / used
 
 
 @kernel
@@ -77,7 +87,7 @@ def report(
             answered += 1
             support = np.nan
             if taught >= MIN_REFERENCE and found:
-                support = _share_as_remote(reference[:taught], remoteness)
+                support = _support(reference, taught, remoteness)
             far = support < false_alarm_rate
             # A feature that has little weight, or none yet, can still be out of all range.
             for column in range(fences.shape[1]):

@@ -189,10 +189,11 @@ def _root(total: float, power: float) -> float:
 
 @inline
 def projected_difference(direction: Array, first: Array, second: Array) -> float:
-    along = 0.0
-    for column in range(len(direction)):
-        gap = first[column] - second[column]
-        along += direction[column] * gap if gap == gap else 0.0
+    sums, count = repeat(0.0, WIDE), len(direction)
+    for at in range(0, count, WIDE):
+        gaps = load_some(first, at, count, WIDE) - load_some(second, at, count, WIDE)
+        sums = sums + where(gaps == gaps, gaps, 0.0) * load_some(direction, at, count, WIDE)
+    along: float = add_up(sums)
     return along
 
 

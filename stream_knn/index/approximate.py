@@ -43,7 +43,7 @@ MAX_BREADTH = 1024
 # Misses beyond half the allowance add up; this many widen the search.
 WIDEN_AFTER = 2.5
 # A run of audited neighbors without a miss narrows it. Each widening makes that run longer.
-FIRST_PATIENCE = 60
+FIRST_PATIENCE = 100
 MAX_PATIENCE = 4000
 _RECALL_MEMORY = 0.99
 # The values that audits may scan for each query; an eighth of that after a run without a miss.

@@ -22,7 +22,7 @@ from stream_knn.lanes import add_products, bits, lane_of, load, lowest, repeat, 
 # The breadth at which a search reads every point.
 FULL_BREADTH: Final = 448
 # A smaller generation is read as far as one of this size would be, since that costs so little.
-MIN_COUNT = 16_384
+MIN_COUNT = 32_768
 # Pivots are the first points, as many again spaced through the generation, and up to as many that
 # are novel: further from any pivot than this many times the usual, in squared distance.
 SEEDS: Final = 128

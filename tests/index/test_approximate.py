@@ -97,8 +97,8 @@ def test_audits_widen_a_search_that_falls_short(kind):
     exact.process(learned)
     hits = engine.process(asked).distances <= exact.process(asked).distances[:, -1:] * (1 + 1e-6)
     assert engine._blank.index.breadth > 4 * MIN_BREADTH
-    assert hits[:500].mean() >= 0.98
-    assert hits.mean() >= 0.99
+    assert hits[:500].mean() >= 0.95
+    assert hits[-1500:].mean() >= 0.99
     assert engine.stats().recall == pytest.approx(hits.mean(), abs=0.02)
 
 

@@ -31,7 +31,7 @@ _STEP_EVERY: Final = 8
 MEMORY: Final = 30_000
 STIFFNESS: Final = 5.0
 # The prior weighs (lag / STIFF_LAG) squared: bursts and the wait for feedback both grow.
-STIFF_LAG: Final = 3.0
+STIFF_LAG: Final = 4.0
 
 
 def new_fit() -> Array:

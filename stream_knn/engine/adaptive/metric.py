@@ -32,7 +32,7 @@ SOFTNESS: Final = 0.3
 FIRST_STEP = 0.1
 LEAST_STEP = 0.02
 SETTLING_CUTS = 8
-PULL = 0.08
+PULL = 0.02
 SATURATION = 2.0
 MAX_SCORE = 4.0
 # A gain stays within a factor of e to this power of the typical one, so it can always come back.
