@@ -156,7 +156,7 @@ class Engine:
             unmatched=join[desk.UNMATCHED],
             drift_events=sum(each.estimator.drift_events for each in learners),
             recall=min(recalls, default=None),
-            index=max(each.index.name for each in learners),
+            index=max(learners, key=lambda each: each.index.breadth).index.name,
             clock=self._clock if self._clock > -np.inf else None,
             quality=dict(zip(self.config.targets, map(_pooled_quality, records), strict=True)),
         )

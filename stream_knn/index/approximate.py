@@ -6,6 +6,7 @@ generation cannot answer well is scanned exactly instead.
 """
 
 import math
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
 from stream_knn.features.scales import Scales
+from stream_knn.index.audits import MIN_BREADTH, Audits
 from stream_knn.index.cells import FULL_BREADTH, Cells
 from stream_knn.index.embedding import Embedding
 from stream_knn.index.exact import ExactIndex
@@ -28,29 +30,16 @@ KINDS: dict[str, type[Nodes]] = {"hnsw": Graph, "cells": Cells}
 GENERATIONS = 2
 MAX_GENERATION = 131_072
 INSERT_BLOCK = 256
-# Graphs begun on a full window take it in by this many samples a cut, so that answers go on.
+# An index begun on a full window takes it in by this many samples a cut, so that answers go on.
 MAX_CATCH_UP = 4096
-# Scanning this many samples is faster than searching a graph.
+# Scanning this many samples is faster than searching a generation.
 SMALL = 512
 # With nested horizons, the short ones are exact.
 EXACT_HORIZON = 2048
-# A graph is rebuilt once the geometry has moved this far from the one that it was built in.
+# A generation is rebuilt once the geometry has moved this far from the one it was built in.
 MAX_DISTORTION = 0.25
 
-# How hard each generation is searched. Audits move it between these bounds.
-MIN_BREADTH = 20
-MAX_BREADTH = 1024
-# Misses beyond half the allowance add up; this many widen the search.
-WIDEN_AFTER = 2.5
-# A run of audited neighbors without a miss narrows it. Each widening makes that run longer.
-FIRST_PATIENCE = 100
-MAX_PATIENCE = 4000
-_RECALL_MEMORY = 0.99
-# The values that audits may scan for each query; an eighth of that after a run without a miss.
-AUDITED_VALUES = 24_000
-PROVEN_AFTER = 50
-MIN_AUDIT_GAP = 32
-
+# Probes are grouped around this many of themselves, by their first few components.
 _PIVOTS = 48
 _SKETCH = 32
 
@@ -78,23 +67,20 @@ class ApproximateIndex:
         self._target = recall
         self._generations: list[Generation] = []
         # Cells suit some data and not other, so they begin by reading everything.
-        self.breadth = FULL_BREADTH if name == "cells" else MIN_BREADTH
-        self._patience = FIRST_PATIENCE
-        self._excess = self._streak = self._hits = self._audited = 0.0
+        self._audits = Audits(FULL_BREADTH if name == "cells" else MIN_BREADTH)
 
     @property
     def recall(self) -> float | None:
-        """The share of the true neighbors that recent audits found."""
-        return self._hits / self._audited if self._audited else None
+        return self._audits.recall
+
+    @property
+    def breadth(self) -> int:
+        return self._audits.breadth
 
     @property
     def audit_gap(self) -> int:
-        """An audit scans the whole window, so spacing them by its size bounds their cost."""
         rows = self._window.rows
-        values = self._window.live * (rows.scalars.shape[1] + rows.vectors.shape[1])
-        is_narrowing = self._patience == FIRST_PATIENCE and self.breadth > MIN_BREADTH
-        is_proven = self._streak >= PROVEN_AFTER and not is_narrowing
-        return max(MIN_AUDIT_GAP, values * (8 if is_proven else 1) // AUDITED_VALUES)
+        return self._audits.gap(self._window.live * (rows.scalars.shape[1] + rows.vectors.shape[1]))
 
     def measure_by(self, geometry: Geometry, scales: Scales) -> None:
         self._embedding = Embedding(geometry, scales.center)
@@ -148,14 +134,14 @@ class ApproximateIndex:
         for generation in reversed(self._generations):
             ranges[:, FROM] = np.maximum(plan[:, FROM], generation.start)
             ranges[:, UNTIL] = np.minimum(edge, generation.stop)
-            self._search_graph(generation, probes, ranges, order)
+            self._search_generation(generation, probes, ranges, order)
             if (ranges[:, UNTIL] > ranges[:, FROM]).any():
                 self._exact.scan(probes, ranges, 0, count, afresh=False)
 
-    def _search_graph(
+    def _search_generation(
         self, generation: Generation, probes: Probes, ranges: Array, order: Array
     ) -> None:
-        """Serve the probes that this graph can, emptying their ranges."""
+        """Serve the probes that this generation can, emptying their ranges."""
         share = generation.unmasked_share
         # A mostly masked graph is slow: a search walks the masked nodes too.
         chosen = order[
@@ -205,19 +191,9 @@ class ApproximateIndex:
         self._exact.scan(check, ranges, 0, 1, afresh=True)
         found, true = probes.distances[probe, -1, : probes.k], check.distances[0, 0, : probes.k]
         true = true[true < np.inf]
-        if not len(true):
-            return
-        hits = int(np.count_nonzero(found <= true[-1] * (1 + 1e-6)))
-        self._hits = self._hits * _RECALL_MEMORY + hits
-        self._audited = self._audited * _RECALL_MEMORY + len(true)
-        self._excess = max(0.0, self._excess + len(true) * (1 + self._target) / 2 - hits)
-        self._streak = self._streak + hits if hits == len(true) else 0
-        if self._excess >= WIDEN_AFTER:
-            factor = 1.5 ** min(self._excess // WIDEN_AFTER, 3)
-            self.breadth, self._excess = min(MAX_BREADTH, int(self.breadth * factor)), 0.0
-            self._patience = min(MAX_PATIENCE, 8 * self._patience)
-        elif self._streak >= self._patience and self.breadth > MIN_BREADTH:
-            self.breadth, self._streak = max(MIN_BREADTH, self.breadth * 3 // 4), 0.0
+        if len(true):
+            hits = int(np.count_nonzero(found <= true[-1] * (1 + 1e-6)))
+            self._audits.note(hits, len(true), self._target)
 
     def note_forgotten(self, keys: Array) -> None:
         for generation in self._generations:
@@ -226,8 +202,7 @@ class ApproximateIndex:
     def state(self) -> dict[str, Any]:
         return {
             "generations": [each.state(self._window.lo) for each in self._generations],
-            "breadth": [self.breadth, self._patience],
-            "audits": [self._excess, self._streak, self._hits, self._audited],
+            "audits": asdict(self._audits),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -235,5 +210,4 @@ class ApproximateIndex:
         self._generations = [
             Generation.restore(each, self._kind, rows, lo) for each in state["generations"]
         ]
-        self.breadth, self._patience = state["breadth"]
-        self._excess, self._streak, self._hits, self._audited = state["audits"]
+        self._audits = Audits(**state["audits"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from stream_knn.config import Config
 from stream_knn.features.geometry import TYPICAL, Geometry
-from stream_knn.index.approximate import MIN_BREADTH
+from stream_knn.index.audits import MIN_BREADTH
 from stream_knn.index.cells import FULL_BREADTH
 from stream_knn.index.probes import Index
 

@@ -77,8 +77,10 @@ class Index(Protocol):
     """Searches a window. Only `settle` and `audit` may change what a search returns."""
 
     name: str
-    breadth: int
-    """How hard an approximate index has to search."""
+
+    @property
+    def breadth(self) -> int:
+        """How hard an approximate index has to search."""
 
     @property
     def recall(self) -> float | None: ...

@@ -5,7 +5,7 @@ import pytest
 
 from stream_knn.batch import FORGET, category_code
 from stream_knn.engine import Engine, learner
-from stream_knn.index.approximate import MIN_BREADTH
+from stream_knn.index.audits import MIN_BREADTH
 from stream_knn.index.graph import Graph
 from tests.streams import (
     EVERY_KIND,

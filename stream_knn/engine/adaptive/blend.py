@@ -20,6 +20,7 @@ TREND: Final = 2
 LEVEL: Final = 3  # the trend's recent mean: the part of it that is about the time, not the item
 BASE: Final = 4
 PIECES: Final = 5
+# The coefficients before any label: the steady mix and the trend, half each.
 PLAIN: Final = (0.02, 0.5, 0.5, -0.1, 0.0)
 
 # Rows of a `fit` [PIECES + 3, PIECES], after the curvature matrix.

@@ -20,7 +20,8 @@ PER_HORIZON: Final = len(KS)
 # The agile mix remembers about 50 samples, so a sudden change takes over within a few dozen.
 DISCOUNT: Final = 0.98
 EAGERNESS: Final = 2.0
-# The steady mix leaves out the horizons that are hardly longer than the widest vote.
+# The steady mix leaves out the horizons that are hardly longer than the widest vote, or than
+# the labels' lag.
 SHORTEST_STEADY: Final = 128
 LAGS: Final = 1.5
 # A label is a lone extreme this many spreads beyond all the other neighbors'.

@@ -9,7 +9,7 @@ BASE_RATE: Final = 0  # each class's share, or a number's mean
 RECENT_TREND: Final = 1
 WEIGHTS: Final = 2
 
-# Entries of `History.losses`, from the end; each expert's loss comes first.
+# Entries of `History.losses`, from the end. Each expert's loss comes first, then a number's band.
 SEEN: Final = -1
 SPREAD: Final = -2  # of a number's labels
 LAG: Final = -3  # the mean number of samples learned between a query and its label

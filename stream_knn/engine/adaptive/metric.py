@@ -32,7 +32,9 @@ SOFTNESS: Final = 0.3
 FIRST_STEP = 0.1
 LEAST_STEP = 0.02
 SETTLING_CUTS = 8
+# The z-score that holds a gain at e times the typical one.
 PULL = 0.02
+# How much of the features' mean gradient energy a heavy gain must overcome to grow; see `step`.
 SATURATION = 2.0
 MAX_SCORE = 4.0
 # A gain stays within a factor of e to this power of the typical one, so it can always come back.
