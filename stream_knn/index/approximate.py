@@ -14,7 +14,7 @@ import numpy as np
 from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
 from stream_knn.features.scales import Scales
-from stream_knn.index.audits import MIN_BREADTH, Audits
+from stream_knn.index.audits import Audits
 from stream_knn.index.cells import FULL_BREADTH, Cells
 from stream_knn.index.embedding import Embedding
 from stream_knn.index.exact import ExactIndex
@@ -66,8 +66,7 @@ class ApproximateIndex:
         self._capacity = blocks * INSERT_BLOCK
         self._target = recall
         self._generations: list[Generation] = []
-        # Cells suit some data and not other, so they begin by reading everything.
-        self._audits = Audits(FULL_BREADTH if name == "cells" else MIN_BREADTH)
+        self._audits = Audits()
 
     @property
     def recall(self) -> float | None:
@@ -123,6 +122,11 @@ class ApproximateIndex:
                 return
 
     def search(self, probes: Probes, count: int) -> None:
+        # Cells suit some data and not other, so they read everything until audits have tried them.
+        is_on_trial = self._audits.probation and self._kind is Cells
+        self._search(probes, count, FULL_BREADTH if is_on_trial else self.breadth)
+
+    def _search(self, probes: Probes, count: int, breadth: int) -> None:
         self._exact.catch_up(probes, count)
         plan = probes.plan[:count]
         graphed = self._generations[-1].stop if self._generations else 0
@@ -134,12 +138,12 @@ class ApproximateIndex:
         for generation in reversed(self._generations):
             ranges[:, FROM] = np.maximum(plan[:, FROM], generation.start)
             ranges[:, UNTIL] = np.minimum(edge, generation.stop)
-            self._search_generation(generation, probes, ranges, order)
+            self._search_generation(generation, probes, ranges, order, breadth)
             if (ranges[:, UNTIL] > ranges[:, FROM]).any():
                 self._exact.scan(probes, ranges, 0, count, afresh=False)
 
     def _search_generation(
-        self, generation: Generation, probes: Probes, ranges: Array, order: Array
+        self, generation: Generation, probes: Probes, ranges: Array, order: Array, breadth: int
     ) -> None:
         """Serve the probes that this generation can, emptying their ranges."""
         share = generation.unmasked_share
@@ -153,9 +157,7 @@ class ApproximateIndex:
         complete = points[:, -1] == 0
         if not complete.all():  # no point of the graph's space stands for a missing value
             chosen, points = chosen[complete], points[complete]
-        nodes, squares = generation.nodes.nearest(
-            points, probes.k, self.breadth, generation.unmasked
-        )
+        nodes, squares = generation.nodes.nearest(points, probes.k, breadth, generation.unmasked)
         geometry = self._embedding.geometry
         if generation.start not in self._tightness:
             tightness = 0.0 if generation.has_gaps else generation.embedding.tightness(geometry)
@@ -178,18 +180,20 @@ class ApproximateIndex:
     def audit(self, probes: Probes, probe: int) -> None:
         """Check one searched probe against exact search, and widen or narrow later searches."""
         mine = slice(probe, probe + 1)
-        ranges = probes.plan[mine, : UNTIL + 1].copy()
         check = Probes(
             probes.plan[mine],
             probes.scalars[mine],
             probes.vectors[mine],
-            probes.horizons[-1:],
-            probes.seqs[mine, -1:].copy(),
-            probes.distances[mine, -1:].copy(),
+            probes.horizons,
+            probes.seqs[mine].copy(),
+            probes.distances[mine].copy(),
             probes.k,
         )
-        self._exact.scan(check, ranges, 0, 1, afresh=True)
-        found, true = probes.distances[probe, -1, : probes.k], check.distances[0, 0, : probes.k]
+        if self._audits.probation:
+            self._search(check, 1, self.breadth)
+        found = check.distances[0, -1, : probes.k].copy()
+        self._exact.scan(check, check.plan, 0, 1, afresh=True)
+        true = check.distances[0, -1, : probes.k]
         true = true[true < np.inf]
         if len(true):
             hits = int(np.count_nonzero(found <= true[-1] * (1 + 1e-6)))

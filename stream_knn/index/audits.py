@@ -7,9 +7,10 @@ MIN_BREADTH = 20
 MAX_BREADTH = 1024
 # Misses beyond half the allowance add up; this many widen the search.
 WIDEN_AFTER = 2.5
-# A run of audited neighbors without a miss narrows it. Each widening makes that run longer.
-FIRST_PATIENCE = 100
-MAX_PATIENCE = 4000
+# This many audited neighbors in a row without a miss narrow it again.
+NARROW_AFTER = 4000
+# A new index is audited densely until it has passed this many audits without being widened.
+PROBATION = 24
 # The values that audits may scan for each query; an eighth of that after a run without a miss.
 AUDITED_VALUES = 24_000
 PROVEN_AFTER = 50
@@ -19,8 +20,8 @@ _RECALL_MEMORY = 0.99
 
 @dataclass(slots=True)
 class Audits:
-    breadth: int
-    patience: int = FIRST_PATIENCE
+    breadth: int = MIN_BREADTH
+    probation: int = PROBATION
     excess: float = 0.0
     streak: int = 0
     hits: float = 0.0
@@ -33,9 +34,8 @@ class Audits:
 
     def gap(self, values: int) -> int:
         """The queries between audits. Each scans this many values, so that sets their spacing."""
-        is_narrowing = self.patience == FIRST_PATIENCE and self.breadth > MIN_BREADTH
-        is_proven = self.streak >= PROVEN_AFTER and not is_narrowing
-        return max(MIN_GAP, values * (8 if is_proven else 1) // AUDITED_VALUES)
+        spacing = 0 if self.probation else 8 if self.streak >= PROVEN_AFTER else 1
+        return max(MIN_GAP, values * spacing // AUDITED_VALUES)
 
     def note(self, hits: int, neighbors: int, target: float) -> None:
         """Take in one audit, in which the search found `hits` of the true `neighbors`."""
@@ -43,9 +43,11 @@ class Audits:
         self.audited = self.audited * _RECALL_MEMORY + neighbors
         self.excess = max(0.0, self.excess + neighbors * (1 + target) / 2 - hits)
         self.streak = self.streak + hits if hits == neighbors else 0
+        self.probation = max(0, self.probation - 1)
         if self.excess >= WIDEN_AFTER:
             factor = 1.5 ** min(self.excess // WIDEN_AFTER, 3)
             self.breadth, self.excess = min(MAX_BREADTH, int(self.breadth * factor)), 0.0
-            self.patience = min(MAX_PATIENCE, 8 * self.patience)
-        elif self.streak >= self.patience and self.breadth > MIN_BREADTH:
+            if self.probation and self.breadth < MAX_BREADTH:
+                self.probation = PROBATION
+        elif self.streak >= NARROW_AFTER and self.breadth > MIN_BREADTH:
             self.breadth, self.streak = max(MIN_BREADTH, self.breadth * 3 // 4), 0

@@ -22,7 +22,7 @@ from stream_knn.lanes import add_products, bits, lane_of, load, lowest, repeat, 
 # The breadth at which a search reads every point.
 FULL_BREADTH: Final = 448
 # A smaller generation is read as far as one of this size would be, since that costs so little.
-MIN_COUNT = 32_768
+MIN_COUNT = 45_000
 # Pivots are the first points, as many again spaced through the generation, and up to as many that
 # are novel: further from any pivot than this many times the usual, in squared distance.
 SEEDS: Final = 128
@@ -90,7 +90,7 @@ class Cells:
         self._layout.figures[blocks, _SQUARE, lanes] = np.inf
 
     def nearest(self, points: Array, k: int, breadth: int, unmasked: int) -> tuple[Array, Array]:
-        wanted = min(unmasked, k + math.ceil(breadth / 4))
+        wanted = min(unmasked, k + math.ceil(breadth / 2))
         nodes = np.empty((len(points), wanted), np.int64)
         squares = np.empty(nodes.shape, np.float32)
         layout, budget = self._layout, max(self.count, MIN_COUNT) * breadth // FULL_BREADTH
