@@ -142,20 +142,19 @@ def _waiting_megabytes():
 
 def join():
     waiting, megabytes = apart(_waiting_megabytes)
-    points, rows = tabular(np.random.default_rng(0), 200_000, 12), []
+    points, rows = tabular(np.random.default_rng(0), 60_000, 12), []
     items = np.tile(np.arange(len(points)), 2)
-    order = np.argsort(items + np.repeat([0, 50_000.5], len(points)))
+    order = np.argsort(items + np.repeat([0, 20_000.5], len(points)))
+    labels = (points[items, 0] > 0).astype(int)
     for name, model in (("textbook", TEXTBOOK), ("adaptive", {})):
-        seconds = []
-        for role, joins in ((SAMPLE, None), (OUTCOME, {})):
+        seconds = {SAMPLE: [], OUTCOME: []}
+        for role, joins in [(SAMPLE, None), (OUTCOME, {})] * 3:
             config = configure(12, join=joins, **model)
             roles = np.repeat([QUERY, role], len(points))
-            batch = events(
-                config, roles, points[items], (points[items, 0] > 0).astype(int), ids=items
-            ).take(order)
+            batch = events(config, roles, points[items], labels, ids=items).take(order)
             with one_core():
-                seconds.append(cpu_time(lambda: feed(Engine(config), batch)))  # noqa: B023
-        rows.append([name, f"{1 - seconds[0] / seconds[1]:.0%}"])
+                seconds[role].append(cpu_time(lambda: feed(Engine(config), batch)))  # noqa: B023
+        rows.append([name, f"{1 - min(seconds[SAMPLE]) / min(seconds[OUTCOME]):.0%}"])
     show(
         f"The join: {waiting:,} waiting queries take {megabytes:.0f} MB",
         ["", "throughput lost"],

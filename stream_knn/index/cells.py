@@ -27,6 +27,7 @@ MIN_COUNT = 45_000
 # are novel: further from any pivot than this many times the usual, in squared distance.
 SEEDS: Final = 128
 NOVEL: Final = 2.0
+_POINTS_PER_SEED = 256  # with more seeds than that, most blocks would be nearly empty
 
 _PAIRS: Final = 2 * BLOCK
 _QUERY_STEPS: Final = 32000  # a query's offset is rounded to 16 bits
@@ -67,11 +68,11 @@ class _Layout(NamedTuple):
 class Cells:
     def __init__(self, size: int, capacity: int) -> None:
         self.count = 0
-        pivots = 3 * min(SEEDS, -(-capacity // BLOCK // 16) * BLOCK)
+        pivots = 3 * min(SEEDS, 1 + capacity // _POINTS_PER_SEED)
         blocks = capacity // BLOCK + pivots
         self._layout = _Layout(
             np.zeros((pivots, size), np.float32),
-            np.zeros((pivots // BLOCK, size, BLOCK), np.float32),
+            np.zeros((-(-pivots // BLOCK), size, BLOCK), np.float32),
             np.zeros((pivots, 2), np.int64),
             aligned_empty((blocks, (size + 1) // 2, _PAIRS), np.int8),
             np.empty((blocks, 2, BLOCK), np.float32),
@@ -82,8 +83,11 @@ class Cells:
         )
 
     def add(self, points: Array) -> None:
-        _add(self._layout, points, self.count, np.empty(len(self._layout.pivots), np.float32))
+        _add(self._layout, points, self.count, self._room_for_pivots())
         self.count += len(points)
+
+    def _room_for_pivots(self) -> Array:
+        return np.empty(len(self._layout.across) * BLOCK, np.float32)
 
     def mask(self, nodes: Array) -> None:
         blocks, lanes = np.divmod(self._layout.places[nodes], BLOCK)
@@ -99,7 +103,7 @@ class Cells:
             room = -(-wanted // CHUNK) * CHUNK
             lists = np.empty(room, np.int64), np.empty(room)
             offset = np.zeros(2 * layout.codes.shape[1], np.int16)
-            scratch = np.empty(len(layout.pivots), np.float32), offset, offset.view(np.int32)
+            scratch = self._room_for_pivots(), offset, offset.view(np.int32)
             part = slice(start, stop)
             _search(layout, points[part], budget, nodes[part], squares[part], *lists, *scratch)
 

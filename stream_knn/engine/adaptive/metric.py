@@ -78,9 +78,9 @@ class Metric:
         _, stretches, directions = np.linalg.svd(self._projection)
         gains[self._numbers] = stretches[-1]
         self.gradient.frame[:] = self._projection * scale
-        return gains, np.sqrt((stretches - stretches[-1]) * (stretches + stretches[-1]))[
-            :, None
-        ] * directions * scale
+        # The symmetric root is unique, so an index can tell from it how far the distance has moved.
+        rest = np.sqrt((stretches - stretches[-1]) * (stretches + stretches[-1]))
+        return gains, directions.T * rest @ directions * scale
 
     def step(self) -> None:
         sums, features = self.gradient.sums, len(self._log_gains)
