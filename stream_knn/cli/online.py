@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from stream_knn.cli.logs import set_up_logging
-from stream_knn.cli.offline import log_problems
+from stream_knn.cli.offline import ConfigPath, log_problems
 from stream_knn.errors import UserError
 
 if TYPE_CHECKING:
     from stream_knn.config import Config
 
-ConfigPath = Annotated[Path, Argument(metavar="CONFIG", help="The TOML config.")]
 Bootstrap = Annotated[
     str | None,
     Option(

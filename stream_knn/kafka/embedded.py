@@ -18,7 +18,7 @@ def embedded_broker() -> Iterator[str]:
     """Yields the broker's address."""
     if importlib.util.find_spec("confluent_kafka") is None:
         raise UserError(
-            "the embedded broker is an extra: pip install 'stream-knn[demo]', or give --bootstrap"
+            "the embedded broker needs the demo extra (pip install '.[demo]'), or give --bootstrap"
         )
     # The child ends when its input closes, so it cannot outlive a parent that is killed.
     with subprocess.Popen(

@@ -55,7 +55,7 @@ class Pipeline:
         return any(feed.fetched for feed in feeds)
 
     def _is_brief(self, step: list[Piece]) -> bool:
-        """Never with HNSW, where any one sample may set off the rebuilding of a graph."""
+        """Only on exact search: elsewhere, one sample may set off the rebuilding of a graph."""
         rows, stats = sum(len(piece.rows or ()) for piece in step), self._monitor.stats
         return rows <= BRIEF_ROWS and {each.index for each in stats} == {"exact"}
 

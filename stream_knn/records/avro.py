@@ -24,7 +24,7 @@ try:
     from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
     from confluent_kafka.schema_registry.error import SchemaRegistryError
 except ImportError:
-    raise ConfigError('kafka.format = "avro" needs: pip install "stream-knn[avro]"') from None
+    raise ConfigError('kafka.format = "avro" needs the avro extra: pip install ".[avro]"') from None
 
 _FRAME: Final = struct.Struct(">BI")
 _TIMEOUT_SECONDS: Final = 5
