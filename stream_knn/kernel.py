@@ -9,9 +9,11 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Final, TypeVar, cast
 
 import numba
+import numpy as np
+from numba.extending import intrinsic
 from xxhash import xxh3_64_hexdigest
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,9 +21,57 @@ F = TypeVar("F", bound=Callable[..., Any])
 _PACKAGE = Path(__file__).parent
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
+types: Any = numba.types  # Numba annotates only part of it
+
+# Offsets in bytes, fixed by the ABIs of CPython and NumPy.
+_WORD: Final = np.dtype(np.intp).itemsize
+_HEADER: Final = object.__basicsize__
+_CLASS: Final = _HEADER - _WORD
+_LENGTH: Final = _HEADER  # of a tuple
+_ITEMS: Final = tuple.__basicsize__
+_DIMENSIONS: Final = _HEADER + _WORD  # of an array
+_DTYPE: Final = _HEADER + 5 * _WORD
+_FLAGS: Final = _HEADER + 6 * _WORD
+_CODE: Final = _HEADER + _WORD  # of a dtype: its kind, its character and its byte order
+
+_TYPED_FLAGS: Final = 0x503  # writeable, aligned, and contiguous in either order
+_ODD: Final = 0x5851F42D4C957F2D
+
+_class_flags = types.ExternalFunction("PyType_GetFlags", types.uint32(types.intp))
+_IS_TUPLE: Final = 1 << 26
+
 
 def kernel(function: F) -> F:
-    """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
+    """Compile a function that Python calls. It releases the GIL, and is cached on disk.
+
+    Numba spells out the name and fields of every named tuple on every call, which takes longer
+    than a kernel needs for a few rows. So the machine code is looked up by a digest of the types.
+    """
+    compiled, ndarray = _cached(function, nogil=True), id(np.ndarray)
+    entries: dict[int, Callable[..., Any]] = {}
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        digest = _digest(id(arguments), ndarray)
+        if digest not in entries:
+            signature = tuple(map(compiled.typeof_pyval, arguments))
+            entries[digest] = compiled.compile(signature) if _is_plain(arguments) else compiled
+        return entries[digest](*arguments)
+
+    vars(call)["_numba_type_"] = numba.typeof(compiled)  # so that kernels can call it too
+    return cast(F, call)
+
+
+def _is_plain(value: object) -> bool:
+    """Whether its digest tells all that its type depends on, as it would not for a list."""
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf"
+    return isinstance(value, int | float | np.floating | np.bool_ | np.int64 | np.uint64)
+
+
+def _cached(function: Callable[..., Any], nogil: bool = False) -> Any:
     root = numba.config.CACHE_DIR
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     # Numba notices only a change to the kernel's own file, not to the files that it draws on.
@@ -29,9 +79,9 @@ def kernel(function: F) -> F:
     digest = xxh3_64_hexdigest("".join(sources).encode())
     numba.config.CACHE_DIR = os.path.join(root or os.path.join(home, "stream_knn"), digest)
     try:
-        return cast(F, numba.njit(function, cache=True, nogil=True, **_OPTIONS))
+        return numba.njit(function, cache=True, nogil=nogil, **_OPTIONS)
     except RuntimeError:  # nowhere to write: compile in every process
-        return cast(F, numba.njit(function, nogil=True, **_OPTIONS))
+        return numba.njit(function, nogil=nogil, **_OPTIONS)
     finally:
         numba.config.CACHE_DIR = root
 
@@ -65,3 +115,29 @@ def _sources(module: str) -> frozenset[str]:
     text = path.read_text(encoding="utf-8")
     imports = re.findall(r"^from (stream_knn\.[\w.]+) import", text, flags=re.MULTILINE)
     return frozenset([text]).union(*map(_sources, imports))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _read(_: object, address: Any, kind: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = context.get_value_type(signature.return_type).as_pointer()
+        return builder.load(builder.inttoptr(values[0], pointer))
+
+    return kind.instance_type(types.intp, kind), build
+
+
+@_cached
+def _digest(arguments: int, ndarray: int) -> int:
+    """A hash of the classes, dtypes and layouts in a tuple. Both arguments are an `id`."""
+    total = 1
+    for at in range(_read(arguments + _LENGTH, np.intp)):
+        item = _read(arguments + _ITEMS + at * _WORD, np.intp)
+        part = _read(item + _CLASS, np.intp)
+        if part == ndarray:
+            part = _read(_read(item + _DTYPE, np.intp) + _CODE, np.uint32) << 32
+            part += _read(item + _DIMENSIONS, np.int32) << 16
+            part += _read(item + _FLAGS, np.int32) & _TYPED_FLAGS
+        elif _class_flags(part) & _IS_TUPLE:
+            part += _digest(item, ndarray)
+        total = (total ^ part ^ total >> 29) * _ODD
+    return total

@@ -1,0 +1,73 @@
+"""A kernel runs the code for the types that it is given, whichever it met first."""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+import pytest
+
+from stream_knn.kernel import kernel
+
+
+class Pair(NamedTuple):
+    values: np.ndarray
+    factor: float
+
+
+class Swapped(NamedTuple):
+    factor: np.ndarray
+    values: float
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+
+def scaled_last(pair):
+    return pair.values[-1] * pair.factor
+
+
+def clear(values):
+    values[0] = 0
+
+
+def test_each_dtype_layout_and_scalar_gets_its_own_code():
+    compiled, values = kernel(scaled_last), np.arange(1.0, 7.0)
+    pairs = [
+        Pair(values, 2),
+        Pair(values, 0.5),
+        Pair(values.astype(np.int64), 2),
+        Pair(values.astype(np.float32), 2),
+        Pair(values[::2], 2),
+    ]
+    for pair in pairs * 2:
+        assert compiled(pair) == scaled_last(pair)
+
+
+def test_types_that_the_code_does_not_suit_are_refused():
+    compiled, values = kernel(scaled_last), np.arange(6.0)
+    assert compiled(Pair(values, 2.0)) == 10
+    for wrong in (
+        Swapped(values, 2.0),
+        (values, 2.0),
+        Pair(values.astype(">f8"), 2.0),
+        Pair(values.reshape(2, 3), 2.0),
+        Pair(values, None),
+    ):
+        with pytest.raises((numba.NumbaError, ValueError, RuntimeError)):
+            compiled(wrong)
+
+
+def test_a_read_only_array_is_not_written():
+    compiled, values = kernel(clear), np.ones(2)
+    compiled(values.copy())
+    values.flags.writeable = False
+    with pytest.raises(numba.TypingError):
+        compiled(values)
+
+
+def test_a_kernel_can_call_another():
+    first, values = kernel(clear), np.ones(2)
+    kernel(lambda values: first(values[1:]))(values)
+    assert values.tolist() == [1, 0]
