@@ -3,7 +3,7 @@
 Messages, files, tables and single records all become batches here.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import nan
 from typing import Any, Final, NamedTuple
 
@@ -15,6 +15,7 @@ from stream_knn.config.base import SECONDS
 from stream_knn.records.batches import columns_of, has_label, is_blank
 from stream_knn.records.filters import ITEM, SKIP
 from stream_knn.records.paths import fold, lookup
+from stream_knn.records.single import Direct, PlainNumbers, SinglePlan, quick_one
 from stream_knn.records.times import DAY, Calendar, Time
 from stream_knn.records.values import Category, Column, Faults, Id, Number, Rule, Text, Vector, show
 
@@ -67,14 +68,15 @@ class Layout:
             lenient=lenient,
         )
         self._key = self._add(fields.key, Text(), DESCRIBED, DESCRIBED) if fields.key else None
-        self._direct: list[tuple[int | slice, int]] = []
+        self._direct: Direct = []
         self._locations: list[tuple[int, int, int]] = []
         self._durations: list[tuple[int, int, int, float]] = []
         column, first = 0, len(self.readings)
         for feature in config.features.values():
             self._add_feature(feature, column)
             column += feature.width
-        self._targets = [self._add_target(target) for target in config.targets.values()]
+        targets = map(self._add_target, config.targets.values())
+        self._targets = [(position, *target) for position, target in enumerate(targets)]
         told = {each.field for each in self.readings if OUTCOME in each.used}
         self.describing_fields = [
             each.field for each in self.readings[first:] if each.field not in told
@@ -82,7 +84,7 @@ class Layout:
         """The fields of features that an outcome has no other reason to hold."""
         self.fields = list(dict.fromkeys(reading.field for reading in self.readings))
         self.label_fields = list(
-            dict.fromkeys(self.readings[at].field for at, _, _ in self._targets)
+            dict.fromkeys(self.readings[at].field for _, at, _, _ in self._targets)
         )
         self.no_label = (
             f"{' or '.join(self.label_fields)}: is missing, so there is nothing to learn"
@@ -182,7 +184,7 @@ class Layout:
             read[LABEL_TIME] = np.where(timeless & learns, stamps, read[LABEL_TIME])
         batch = Batch.blank(self.config, len(roles), QUERY)
         batch.roles[:] = roles
-        self._fill(batch, slice(None), read)
+        self._fill(batch, slice(None), read, self._direct)
         if present & {SAMPLE, OUTCOME}:
             for row in np.flatnonzero(learns & ~has_label(batch)).tolist():
                 faults.setdefault(row, self.no_label)
@@ -195,39 +197,49 @@ class Layout:
             del faults[row]
             batch.roles[row] = SKIP
 
-    def _fill(self, batch: Batch, at: int | slice, read: Sequence[Any]) -> None:
+    def _fill(self, batch: Batch, at: int | slice, read: Sequence[Any], direct: Direct) -> None:
         """Put what was read in its place. The same arithmetic serves one row and whole columns."""
         values = batch.values
         batch.ids[at], batch.time[at], batch.label_time[at] = read[ID], read[TIME], read[LABEL_TIME]
         if batch.keys is not None and self._key is not None:
             batch.keys[at] = read[self._key]
-        for columns, reading in self._direct:
+        for columns, reading in direct:
             values[at, columns] = read[reading]
         for column, lat, lon in self._locations:  # Adding zero times the other spreads a NaN.
             values[at, column] = read[lat] + 0 * read[lon]
             values[at, column + 1] = read[lon] + 0 * read[lat]
         for column, start, end, unit in self._durations:
             values[at, column] = (read[end] - read[start]) / unit
-        for position, (label, begin, added) in enumerate(self._targets):
+        for position, label, begin, added in self._targets:
             batch.labels[position][at] = read[label]
             if begin is not None:
                 batch.starts[at, position] = read[begin] + added
 
-    def _plan_single(self, role: int) -> "_SinglePlan":
-        used = [(at, each) for at, each in enumerate(self.readings) if role in each.used]
-        return _SinglePlan(
+    def _plan_single(self, role: int) -> SinglePlan:
+        used = {at: each for at, each in enumerate(self.readings) if role in each.used}
+        plain = {
+            column: used.pop(at).field
+            for column, at in self._direct
+            if isinstance(column, int)
+            and at in used
+            and used[at].rule is self._number
+            and "." not in used[at].field
+        }
+        return SinglePlan(
             [each.rule.blank for each in self.readings],
-            [(at, each.field, each.rule.one, "." in each.field) for at, each in used],
-            [at for at, each in used if role in each.needed],
-            [at for at, each in used if each.past],
-            [label for label, _, _ in self._targets] if role in LABELED else [],
+            PlainNumbers(plain, self.config.width, self._number) if plain else None,
+            [(at, e.field, quick_one(e.rule), "." in e.field, e.past) for at, e in used.items()],
+            [each for each in self._direct if isinstance(each[0], slice) or each[0] not in plain],
+            [at for at, each in used.items() if role in each.needed],
+            [label for _, label, _, _ in self._targets] if role in LABELED else [],
         )
 
     def convert_one(
         self, record: Mapping[str, Any], role: int, now: float, batch: Batch, row: int
     ) -> str | None:
         """Write one record into a row of `batch`, or return the cause if it cannot be used."""
-        read = self._singles[role].read(record, now + MAX_AHEAD)
+        plan = self._singles[role]
+        read = plan.read(record, now + MAX_AHEAD, batch.values, row)
         if read is None:
             columns = {field: [lookup(record, field)] for field in self.fields}
             single, faults = self.convert(columns, np.full(1, role, np.uint8), now)
@@ -235,39 +247,8 @@ class Layout:
                 into[row] = column[0]
             return faults.get(0)
         batch.roles[row] = role
-        self._fill(batch, row, read)
+        self._fill(batch, row, read, plan.direct)
         return None
-
-
-class _SinglePlan(NamedTuple):
-    """Reads one faultless record without the cost of arrays."""
-
-    blanks: list[Any]
-    steps: list[tuple[int, str, Callable[[Any], Any], bool]]
-    needed: list[int]
-    past: list[int]
-    labels: list[int]
-
-    def read(self, record: Mapping[str, Any], latest: float) -> list[Any] | None:
-        blanks, steps, needed, past, labels = self
-        read, get = blanks.copy(), record.get
-        try:
-            for at, field, one, dotted in steps:
-                value = lookup(record, field) if dotted else get(field)
-                if value is not None:
-                    read[at] = one(value)
-        except ValueError:
-            return None
-        for at in needed:
-            if read[at] is None or read[at] != read[at]:
-                return None
-        for at in past:
-            if read[at] > latest:
-                return None
-        for at in labels:
-            if read[at] is not None and read[at] == read[at]:
-                return read
-        return None if labels else read
 
 
 def _read_column(
