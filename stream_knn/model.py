@@ -143,7 +143,7 @@ class Model:
     def _flush(self, own: int | None = None) -> Predictions:
         """Hand the buffer to the engine. Raises if it refuses the caller's `own` row."""
         batch, self._waiting = self._heads[self._waiting], 0
-        predictions = self._engine.process(batch)
+        predictions = self._engine.process(batch, lend=True)
         for row, cause in predictions.refused:
             if row == own:
                 raise RecordError(cause)

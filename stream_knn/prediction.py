@@ -1,8 +1,8 @@
 """What the engine answers: `Predictions` as columns, and one `Prediction` as users see it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import repeat
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Final
 
 import msgspec
@@ -30,6 +30,9 @@ VALUE: Final = 0
 LOWER: Final = 1
 UPPER: Final = 2
 VOTE: Final = 3
+
+# About this many predictions have the lists and dicts that set off a garbage collection.
+_COLLECTED_AFTER: Final = 100
 
 
 class Estimate(msgspec.Struct, gc=False):
@@ -83,7 +86,11 @@ class TargetColumns:
     figures: Array
     """float64 [n, ...], read through the properties below."""
     neighbor_labels: Array
-    """float64 [n, listed]: numbers, or positions in `classes`."""
+    """[n, listed]: float64 numbers, or int64 positions in `classes` with -1 for none."""
+    _names: Array = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._names = np.array([*(self.classes or ()), None], object)
 
     @property
     def value(self) -> Array:
@@ -109,28 +116,39 @@ class TargetColumns:
 
     def labels(self, column: Array) -> list[Any]:
         """A column of values or labels as (nested) lists of str, float and None."""
-        if self.classes is not None:  # fmin turns NaN into the position after the last class
-            places = np.fmin(column, len(self.classes)).astype(np.intp)
-            column = np.array([*self.classes, None], object).take(places)
+        if column.dtype.kind == "i":
+            column = self._names[column]
+        elif self.classes is not None:  # fmin turns NaN into the position after the last class
+            column = self._names[np.fmin(column, len(self.classes)).astype(np.intp)]
         elif np.count_nonzero(absent := np.isnan(column)):
             column = np.where(absent, np.array(None), column)
         plain: list[Any] = column.tolist()
         return plain
 
     def estimates(self, adaptive: bool) -> list[Estimate]:
-        values, unset = self.labels(self.value), repeat(UNSET)
-        if self.classes is not None:
-            votes = self._by_class(self.vote) if adaptive else unset
-            return list(map(Estimate, values, self._by_class(self.probabilities), unset, votes))
-        intervals = [pair if pair[0] == pair[0] else None for pair in self.interval.tolist()]
-        numbers = self.labels(self.vote) if adaptive else unset
-        return list(map(Estimate, values, unset, intervals, numbers))
-
-    def _by_class(self, shares: Array) -> list[dict[str, float]]:
-        maps = _maps(self.classes or (), shares.T.tolist(), len(shares))
-        if np.count_nonzero(np.isnan(shares)):
-            return [{name: p for name, p in each.items() if p == p} for each in maps]
-        return maps
+        estimates, classes = [], self.classes
+        if classes is None:
+            for value, lower, upper, vote in self.figures.tolist():
+                estimates.append(
+                    Estimate(
+                        value if value == value else None,
+                        UNSET,
+                        [lower, upper] if lower == lower else None,
+                        (vote if vote == vote else None) if adaptive else UNSET,
+                    )
+                )
+            return estimates
+        for row in self.figures.tolist():
+            value = row[VALUE]
+            estimates.append(
+                Estimate(
+                    classes[int(value)] if value == value else None,
+                    _by_class(classes, row, 1),
+                    UNSET,
+                    _by_class(classes, row, 1 + len(classes)) if adaptive else UNSET,
+                )
+            )
+        return estimates
 
 
 @dataclass(slots=True)
@@ -162,48 +180,66 @@ class Predictions:
         return np.asarray(self.flags.any(axis=1))
 
     def to_list(self) -> list[Prediction]:
-        count, names, columns = len(self), list(self.targets), self.targets.values()
-        found, sizes, learned, horizons = self.counts.T.tolist()
-        labels = _maps(names, [each.labels(each.neighbor_labels) for each in columns], count)
-        neighbors = list(
-            map(Neighbors, self.neighbor_ids.tolist(), self.distances.tolist(), labels)
-        )
-        if count and min(found) < self.distances.shape[1]:
-            for each, length in zip(neighbors, found, strict=True):
-                lists: list[list[Any]] = [each.ids, each.distances, *each.labels.values()]
-                for entries in lists:
-                    del entries[length:]
-        reasons = self.reasons()
-        return list(
-            map(
-                Prediction,
-                self.ids.tolist(),
-                _maps(names, [each.estimates(self.adaptive) for each in columns], count),
-                neighbors,
-                map(bool, reasons),
-                reasons,
-                [share if share == share else None for share in self.support.tolist()],
-                map(WindowStatus, sizes, learned, horizons if self.adaptive else repeat(UNSET)),
-            )
-        )
+        if len(self.rows) < _COLLECTED_AFTER or not gc.isenabled():
+            return self._build()
+        # Left on, the collector would search these for cycles again and again, and then the heap.
+        gc.disable()
+        try:
+            return self._build()
+        finally:
+            gc.enable()
+
+    def _build(self) -> list[Prediction]:
+        predictions, adaptive, short = [], self.adaptive, []
+        neighbor_ids, distances = self.neighbor_ids.tolist(), self.distances.tolist()
+        supports, counts = self.support.tolist(), self.counts.tolist()
+        for row, id in enumerate(self.ids.tolist()):
+            found, size, learned, horizon = counts[row]
+            ids, support = neighbor_ids[row], supports[row]
+            neighbors = Neighbors(ids, distances[row], {})
+            if found < len(ids):
+                short.append((neighbors, found))
+            window = WindowStatus(size, learned, horizon if adaptive else UNSET)
+            support = support if support == support else None
+            predictions.append(Prediction(id, {}, neighbors, False, [], support, window))
+        for name, columns in self.targets.items():
+            estimates, labels = columns.estimates(adaptive), columns.labels(columns.neighbor_labels)
+            for row, each in enumerate(predictions):
+                each.targets[name], each.neighbors.labels[name] = estimates[row], labels[row]
+        for neighbors, found in short:
+            del neighbors.ids[found:], neighbors.distances[found:]
+            for entries in neighbors.labels.values():
+                del entries[found:]
+        if self.flags.tobytes().strip(b"\0"):
+            for row, reason in self._flagged():
+                predictions[row].low_support = True
+                predictions[row].reasons.append(reason)
+        return predictions
 
     def reasons(self) -> list[list[str]]:
         """For each prediction, why its support is low."""
         reasons: list[list[str]] = [[] for _ in range(len(self))]
-        rows, columns = self.flags.nonzero()
-        for row, column in zip(rows.tolist(), columns.tolist(), strict=True):
-            if column < FEATURE_FLAGS:
-                reasons[row].append("far" if column == FAR else "too_few_neighbors")
-            else:
-                kind = "missing" if self.flags[row, column] == MISSING else "unseen_category"
-                reasons[row].append(f"{kind}:{self.features[column - FEATURE_FLAGS]}")
+        for row, reason in self._flagged():
+            reasons[row].append(reason)
         return reasons
 
+    def _flagged(self) -> Iterator[tuple[int, str]]:
+        flags = self.flags.ravel()
+        for place in (flags > 0).nonzero()[0].tolist():
+            row, column = divmod(place, FEATURE_FLAGS + len(self.features))
+            if column < FEATURE_FLAGS:
+                yield row, "far" if column == FAR else "too_few_neighbors"
+            else:
+                kind = "missing" if flags.item(place) == MISSING else "unseen_category"
+                yield row, f"{kind}:{self.features[column - FEATURE_FLAGS]}"
 
-def _maps(names: Sequence[str], columns: list[list[Any]], count: int) -> list[dict[str, Any]]:
-    """Turn columns into one dict a row. Filling by column is twice as fast as `dict(zip(...))`."""
-    maps: list[dict[str, Any]] = [{} for _ in range(count)]
-    for name, column in zip(names, columns, strict=True):
-        for each, entry in zip(maps, column, strict=True):
-            each[name] = entry
-    return maps
+
+def _by_class(classes: list[str], row: list[float], at: int) -> dict[str, float]:
+    """The shares that start at `row[at]`, less those of classes that were not yet learned."""
+    shares = {}
+    for name in classes:
+        share = row[at]
+        if share == share:
+            shares[name] = share
+        at += 1
+    return shares

@@ -106,6 +106,8 @@ def evict(rows: Rows, books: Books, clock: float) -> None:
 
 @inline
 def flag_features(books: Books, scalars: Array, vectors: Array, flags: Array) -> None:
+    for column in range(len(flags)):
+        flags[column] = 0
     for feature in range(len(books.features) if books.tally[LIVE] else 0):
         column = books.features[feature, COLUMN]
         value = scalars[column] if column >= 0 else vectors[-1 - column]

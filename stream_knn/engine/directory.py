@@ -6,6 +6,7 @@ ignores the event.
 """
 
 from collections.abc import Callable, Iterable
+from typing import Final
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from stream_knn.engine.events import ID, MODEL, ROLE
 from stream_knn.index.table import LOAD, home, new_table
 from stream_knn.kernel import kernel
 
+# A model and an event share one integer, which sorts by both.
+_EVENT_BITS: Final = 32
+
 
 class Directory:
     def __init__(self, live_keys: Callable[[], Iterable[Array]]) -> None:
@@ -21,50 +25,72 @@ class Directory:
         self._live_keys = live_keys
         self._table, self._entries = new_table(0), np.inf
 
-    def route(self, marks: Array) -> tuple[Array, Array]:
-        """Pairs of event and model, grouped by model and otherwise in order."""
+    def route(self, marks: Array) -> tuple[Array, list[list[int]]]:
+        """Events grouped by model, otherwise in order, and each group's model, start and stop."""
         if self._entries + len(marks) > LOAD * len(self._table):
             self._rebuild(len(marks))
-        samples = marks[marks[:, ROLE] == SAMPLE]
-        _enter(self._table, samples[:, ID].copy(), samples[:, MODEL].copy())
-        self._entries += len(samples)
-        pairs = np.empty((len(marks), 2), np.int64)
+        self._entries += _enter(self._table, marks)
+        pairs = np.empty(len(marks), np.int64)
         while (count := _route(self._table, marks, pairs)) > len(pairs):
-            pairs = np.empty((count, 2), np.int64)
-        pairs = pairs[np.argsort(pairs[:count, 1], kind="stable")]
-        return pairs[:, 0], pairs[:, 1]
+            pairs = np.empty(count, np.int64)
+        pairs, runs = pairs[:count], np.empty((count, 3), np.int64)
+        pairs.sort()
+        return pairs, runs[: _split(pairs, runs)].tolist()
 
     def _rebuild(self, spare: int) -> None:
         keys = list(self._live_keys())
         models = np.repeat(np.arange(len(keys)), [len(each) for each in keys])
         self._table, self._entries = new_table(len(models) * 3 // 2 + 4 * spare + 4096), len(models)
-        _enter(self._table, np.concatenate([*keys, np.empty(0, np.int64)]), models)
+        marks = np.empty((len(models), 4), np.int64)
+        marks[:, ROLE], marks[:, MODEL] = SAMPLE, models
+        marks[:, ID] = np.concatenate([*keys, np.empty(0, np.int64)])
+        _enter(self._table, marks)
 
 
 @kernel
-def _enter(table: Array, keys: Array, models: Array) -> None:
-    for at in range(len(keys)):
-        slot = home(table, keys[at])
-        while table[slot, 0] != 0 and (table[slot, 0], table[slot, 1]) != (keys[at], models[at]):
-            slot = (slot + 1) & (len(table) - 1)
-        table[slot, 0], table[slot, 1] = keys[at], models[at]
+def _enter(table: Array, marks: Array) -> int:
+    """Enter the samples among these events, and return how many entries are new."""
+    added = 0
+    for at in range(len(marks)):
+        if marks[at, ROLE] == SAMPLE:
+            key, model = marks[at, ID], marks[at, MODEL]
+            slot = home(table, key)
+            while table[slot, 0] != 0 and (table[slot, 0] != key or table[slot, 1] != model):
+                slot = (slot + 1) & (len(table) - 1)
+            added += table[slot, 0] == 0
+            table[slot, 0], table[slot, 1] = key, model
+    return added
 
 
 @kernel
 def _route(table: Array, marks: Array, pairs: Array) -> int:
-    """Write the pairs that fit, and return how many there are."""
+    """Write the pairs of model and event that fit, and return how many there are."""
     count = 0
     for at in range(len(marks)):
         if marks[at, ROLE] < OUTCOME:
             if count < len(pairs):
-                pairs[count, 0], pairs[count, 1] = at, marks[at, MODEL]
+                pairs[count] = marks[at, MODEL] << _EVENT_BITS | at
             count += 1
             continue
         slot = home(table, marks[at, ID])
         while table[slot, 0] != 0:
             if table[slot, 0] == marks[at, ID]:
                 if count < len(pairs):
-                    pairs[count, 0], pairs[count, 1] = at, table[slot, 1]
+                    pairs[count] = table[slot, 1] << _EVENT_BITS | at
                 count += 1
             slot = (slot + 1) & (len(table) - 1)
+    return count
+
+
+@kernel
+def _split(pairs: Array, runs: Array) -> int:
+    """Leave only the event in each sorted pair. List the runs of one model, and count them."""
+    count = 0
+    for at in range(len(pairs)):
+        model = pairs[at] >> _EVENT_BITS
+        pairs[at] -= model << _EVENT_BITS
+        if count == 0 or runs[count - 1, 0] != model:
+            runs[count, 0], runs[count, 1] = model, at
+            count += 1
+        runs[count - 1, 2] = at + 1
     return count

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stream_knn.batch import FORGET, Array, Batch
+from stream_knn.batch import ASK, FORGET, QUERY, Array, Batch, Rejection
 from stream_knn.config import Config, load_config
 from stream_knn.engine import books, desk
 from stream_knn.engine.answers import Answers
 from stream_knn.engine.directory import Directory
-from stream_knn.engine.events import ID, MODEL, Events, stamp
+from stream_knn.engine.events import ID, Events
+from stream_knn.engine.intake import Intake
 from stream_knn.engine.join import Join, target_units
 from stream_knn.engine.learner import Learner
 from stream_knn.engine.names import Names
@@ -19,9 +20,8 @@ from stream_knn.engine.plan import Plan
 from stream_knn.engine.reconfigure import carry_over
 from stream_knn.engine.stats import DriftEvent, Quality, Stats
 from stream_knn.index.probes import NONE
-from stream_knn.index.table import hash_ids
 from stream_knn.index.window import KEY, LIVE
-from stream_knn.prediction import Predictions, TargetColumns
+from stream_knn.prediction import Predictions
 
 # Erasing looks through every window, so forgotten keys are saved up to this many.
 _MAX_UNERASED = 65_536
@@ -43,19 +43,30 @@ class Engine:
         self._directory = Directory(self._live_keys)
         self._clock = -np.inf
         self._unerased: list[int] = []
+        self._intakes: dict[int, Intake] = {}
+        self._answers: dict[int, Answers] = {}
+        """What was lent, by its number of rows."""
 
-    def process(self, batch: Batch) -> Predictions:
-        """Apply a batch's events in order, and answer its queries."""
-        plan, kept = self._plan, None
-        if refused := self._names.admit(batch):
-            kept = np.delete(np.arange(len(batch)), [each.row for each in refused])
-            batch = batch.take(kept)
-        if len(self._learners) < len(self._names.keys):
-            new_keys = islice(self._names.keys, len(self._learners), None)
-            self._learners += [Learner(plan, key) for key in new_keys]
-        events, answered = self._stamp(batch)
-        model, layout = self.config.model, plan.layout
-        answers = Answers(len(answered), model.listed, len(layout.names), plan.class_counts)
+    def process(self, batch: Batch, lend: bool = False) -> Predictions:
+        """Apply a batch's events in order, and answer its queries.
+
+        With `lend`, the next such call may overwrite the result. That is for batches of a few
+        rows, which cost less to handle than to allocate for.
+        """
+        intakes = self._intakes if lend else {}
+        roles = batch.roles.tobytes()
+        if (intake := intakes.get(len(roles))) is None:
+            intake = intakes[len(roles)] = Intake(self._plan, self._names, len(roles))
+        if not intake.number(batch):
+            if refused := self._admit(batch):
+                return self._process_without(batch, refused)
+            intake.number(batch)
+        spare, count = self._answers if lend else {}, roles.count(QUERY) + roles.count(ASK)
+        if (answers := spare.get(count)) is None:
+            answers = spare[count] = Answers(self._plan, count)
+        events, predictions = intake.events, answers.predictions
+        self._clock = intake.stamp(batch, self._clock, predictions.rows)
+        predictions.ids = batch.ids[predictions.rows]
         if self._join is not None:
             for part, ids in self._join.pair(events, batch.ids, batch.starts):
                 self._dispatch(part, ids, answers)
@@ -63,50 +74,37 @@ class Engine:
             if self._derives_labels:
                 desk.resolve_all(self._units, batch.starts, events.labels)
             self._dispatch(events, batch.ids, answers)
-        if FORGET in batch.roles.tobytes():
+        if FORGET in roles:
             self._unerased += events.marks[batch.roles == FORGET, ID].tolist()
             if len(self._unerased) > _MAX_UNERASED:
                 self._erase()
-        sheet = answers.sheet
-        columns = map(TargetColumns, plan.class_names, answers.figures, sheet.labels)
-        return Predictions(
-            answered if kept is None else kept[answered],
-            batch.ids.take(answered),
-            dict(zip(self.config.targets, columns, strict=False)),
-            answers.neighbor_ids,
-            sheet.distances,
-            sheet.support,
-            sheet.flags,
-            sheet.counts,
-            layout.names,
-            model.adaptive,
-            refused,
-        )
+        return predictions
 
-    def _stamp(self, batch: Batch) -> tuple[Events, Array]:
-        size = len(batch.roles)
-        marks, times = np.empty((size, 4), np.int64), np.empty((size, 3))
-        answered = np.empty(size, np.int64)
-        hashes = hash_ids(batch.ids)
-        count, self._clock = stamp(
-            batch.roles, hashes, batch.time, batch.label_time, self._clock, marks, times, answered
-        )
-        if batch.keys is not None:
-            marks[:, MODEL] = self._names.models(batch.keys)
-        points = self._plan.layout.encode(batch.values)
-        return Events(marks, times, *points, self._names.labels(batch)), answered[:count]
+    def _admit(self, batch: Batch) -> list[Rejection]:
+        """Take in the batch's new classes and keys, as far as the limits allow."""
+        before, refused = self._plan.class_counts, self._names.admit(batch)
+        if self._plan.class_counts is not before:
+            self._answers.clear()
+        if len(self._learners) < len(self._names.keys):
+            new_keys = islice(self._names.keys, len(self._learners), None)
+            self._learners += [Learner(self._plan, key) for key in new_keys]
+        return refused
+
+    def _process_without(self, batch: Batch, refused: list[Rejection]) -> Predictions:
+        kept = np.delete(np.arange(len(batch)), [each.row for each in refused])
+        predictions = self.process(batch.take(kept))
+        predictions.rows, predictions.refused = kept[predictions.rows], refused
+        return predictions
 
     def _dispatch(self, events: Events, ids: Array, answers: Answers) -> None:
         if not self.config.fields.key:
-            self._blank.process(events, ids, answers)
+            self._blank.process(events, ids, 0, len(ids), answers)
             return
-        rows, models = self._directory.route(events.marks)
+        rows, runs = self._directory.route(events.marks)
         events, ids = events.take(rows), ids[rows]
-        edges = np.flatnonzero(np.diff(models, prepend=NONE - 1, append=NONE - 1)).tolist()
-        for span in map(slice, edges, edges[1:]):
-            model = models[span.start]
+        for model, start, stop in runs:
             learner = self._blank if model == NONE else self._learners[model]
-            learner.process(events.take(span), ids[span], answers)
+            learner.process(events, ids, start, stop, answers)
 
     def _live_keys(self) -> Iterator[Array]:
         return (each.window.rows.stamps[each.window.live_rows(), KEY] for each in self._learners)
@@ -186,7 +184,7 @@ class Engine:
         plan.classes[:] = [
             None if names is None else _numbered(names) for names in state["classes"]
         ]
-        plan.note_classes()
+        engine._names.note_classes()
         engine._clock = state["clock"]
         engine._names.keys = _numbered(state["keys"])
         if engine.config.fields.key:

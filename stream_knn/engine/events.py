@@ -4,14 +4,13 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from stream_knn.batch import ASK, FORGET, HOLD, Array
-from stream_knn.index.probes import NONE
-from stream_knn.kernel import inline, kernel
+from stream_knn.batch import Array
+from stream_knn.kernel import inline
 
 # Columns of `Events.marks`.
 ROLE: Final = 0
 ID: Final = 1  # the key of the id
-ANSWER: Final = 2  # the row of the answer, or NONE
+ANSWER: Final = 2  # the row of the answer, or -1
 MODEL: Final = 3
 
 # Columns of `Events.times`.
@@ -40,36 +39,11 @@ class Events(NamedTuple):
             np.empty((rows, targets)),
         )
 
-    def take(self, rows: Array | slice) -> "Events":
-        return Events._make(column[rows] for column in self)
+    def take(self, rows: Array) -> "Events":
+        return Events._make([column.take(rows, 0) for column in self])
 
-
-@kernel
-def stamp(
-    roles: Array,
-    hashes: Array,
-    time: Array,
-    label_time: Array,
-    clock: float,
-    marks: Array,
-    times: Array,
-    answered: Array,
-) -> tuple[int, float]:
-    """Fill in `marks` and `times`, and list the rows to answer. Returns how many, and the clock."""
-    answers = 0
-    for row in range(len(roles)):
-        role = roles[row]
-        moment = time[row] if role <= ASK or np.isnan(label_time[row]) else label_time[row]
-        # A tombstone's time is when it was sent, which in a backlog is far ahead.
-        if role not in (ASK, FORGET) and moment > clock:
-            clock = moment
-        marks[row, ROLE], marks[row, ID] = role, hashes[row] | 1
-        marks[row, ANSWER], marks[row, MODEL] = NONE, 0
-        times[row, TIME], times[row, MOMENT], times[row, CLOCK] = time[row], moment, clock
-        if role <= ASK and role != HOLD:
-            marks[row, ANSWER], answered[answers] = answers, row
-            answers += 1
-    return answers, clock
+    def head(self, count: int) -> "Events":
+        return Events._make([column[:count] for column in self])
 
 
 @inline

@@ -101,7 +101,7 @@ class Join:
             emitted = known.take(sources, mode="clip")
             recalled = np.flatnonzero(sources < 0)
             emitted[recalled] = self._ids[-1 - sources[recalled]]
-            yield self._out.take(slice(len(sources))), emitted
+            yield self._out.head(len(sources)), emitted
             if needs_room:
                 self._make_room()
 

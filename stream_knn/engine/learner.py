@@ -25,7 +25,7 @@ from stream_knn.index.choice import choose_index
 from stream_knn.index.exact import ExactIndex
 from stream_knn.index.probes import NONE, Index
 from stream_knn.index.table import LOAD, new_table, store_all
-from stream_knn.index.window import ALIVE, DIED, KEY, LEARNED_AT, LIVE, SCORED_AT, Window
+from stream_knn.index.window import ALIVE, DIED, HI, KEY, LEARNED_AT, LIVE, SCORED_AT, Window
 
 # Scales are estimated afresh at every cut up to this count, then this often; a large window
 # changes more slowly, and waits four times as long.
@@ -61,25 +61,25 @@ class Learner:
         self._measure()
         self._choose_index()
 
-    def process(self, events: Events, ids: Array, answers: Answers) -> None:
-        plan, window, sheet, at = self.plan, self.window, answers.sheet, 0
+    def process(self, events: Events, ids: Array, at: int, stop: int, answers: Answers) -> None:
+        """Handle the events from `at` to `stop`."""
+        plan, window, sheet = self.plan, self.window, answers.sheet
+        probes, sources = plan.probes, plan.sources
         if self._class_counts is not plan.class_counts:
             self._widen()
-        while at < len(ids):
+        while at < stop:
             rows = window.rows
             reason, at, count, added, amends = ledger.apply(
-                rows, self._books, events, at, plan.probes, sheet.flags, sheet.counts, plan.sources
+                rows, self._books, events, at, stop, probes, sheet.flags, sheet.counts, sources
             )
             if added:
-                sources, stop = plan.sources[:added], window.hi - rows.base
-                added_ids = ids.take(sources, mode="clip")
-                if amends:
-                    added_ids[sources < 0] = window.ids[-1 - sources[sources < 0]]
-                window.ids[stop - added : stop] = added_ids
+                end = self.tally.item(HI) - rows.base
+                added_ids = self._amended_ids(ids, added) if amends else ids[sources[:added]]
+                window.ids[end - added : end] = added_ids
             if count:
-                self.index.search(plan.probes, count)
+                self.index.search(probes, count)
                 if reason == ledger.AUDIT:
-                    self.index.audit(plan.probes, count - 1)
+                    self.index.audit(probes, count - 1)
                     self.tally[books.AUDIT_EVERY] = self.index.audit_gap
                 self._answer(count, answers)
             if reason == ledger.CUT:
@@ -87,14 +87,21 @@ class Learner:
             elif reason == ledger.NEEDS_ROOM:
                 self._make_room()
 
+    def _amended_ids(self, ids: Array, added: int) -> Array:
+        sources = self.plan.sources[:added]
+        found: Array = ids.take(sources, mode="clip")
+        found[sources < 0] = self.window.ids[-1 - sources[sources < 0]]
+        return found
+
     def _answer(self, count: int, answers: Answers) -> None:
-        plan, rows = self.plan, self.window.rows
-        self._taught, answered = report(
+        plan, rows, ids = self.plan, self.window.rows, self.window.ids
+        self._taught, answered, first = report(
             rows,
             plan.probes,
             count,
             answers.sheet,
             plan.listing,
+            plan.slots,
             self._reference,
             self._taught,
             self.scales.fences,
@@ -102,9 +109,12 @@ class Learner:
             plan.config.model.false_alarm_rate,
             plan.layout.cosine,
         )
-        if answered and len(rows.stamps):
-            listing = plan.listing[:answered]
-            answers.neighbor_ids[listing[:, 0]] = self.window.ids.take(listing[:, 1:])
+        if answered and len(ids):
+            listing, listed = plan.listing[:answered], answers.predictions.neighbor_ids
+            if first == NONE:
+                listed[plan.slots[:answered]] = ids[listing]
+            else:  # in any mode but "raise", NumPy writes straight to `out`
+                ids.take(listing, None, listed[first : first + answered], "clip")
         self.estimator.estimate(rows, count, self._books.debuts, answers)
 
     def _make_room(self) -> None:
@@ -226,15 +236,13 @@ class Learner:
     def _relearn(self, window: dict[str, Any], tally: Array) -> None:
         """Learn a saved window's samples again, each at the time when it first was."""
         live = window["stamps"][:, DIED] == ALIVE
-        size, layout = int(np.count_nonzero(live)), self.plan.layout
+        size = int(np.count_nonzero(live))
         marks, times = np.zeros((size, 4), np.int64), np.empty((size, 3))
         marks[:, ROLE], marks[:, ID] = SAMPLE, window["stamps"][live, KEY]
         times[:, TIME] = window["times"][live, SCORED_AT]
         times[:, MOMENT] = times[:, CLOCK] = window["times"][live, LEARNED_AT]
         columns = (window[name][live] for name in ("scalars", "vectors", "labels"))
-        answers = Answers(
-            0, self.plan.config.model.listed, len(layout.names), self.plan.class_counts
-        )
-        self.process(Events(marks, times, *columns), np.array(window["ids"], object)[live], answers)
+        ids = np.array(window["ids"], object)[live]
+        self.process(Events(marks, times, *columns), ids, 0, size, Answers(self.plan, 0))
         counts = slice(books.LEARNED_COUNT, books.UNTUNED + 1)
         self.tally[counts] = tally[counts]

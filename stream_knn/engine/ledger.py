@@ -210,19 +210,20 @@ def apply(
     books: Books,
     events: Events,
     at: int,
+    stop: int,
     probes: Probes,
     flags: Array,
     counts: Array,
     sources: Array,
 ) -> tuple[int, int, int, int, bool]:
-    """Apply events from `at` until they end or Python is needed.
+    """Apply events from `at` until `stop`, or until Python is needed.
 
     Returns why it stopped, the next event, the number of probes planned and of samples added,
     and whether any amends another.
     `sources` gets where each sample's id is: an event, or -1 less a row of the window.
     """
     tally, count, added, amends = books.tally, 0, 0, False
-    while at < len(events.marks):
+    while at < stop:
         role, key, clock = events.marks[at, ROLE], events.marks[at, ID], events.times[at, CLOCK]
         if count == len(probes.plan):
             return PROBES_FULL, at, count, added, amends

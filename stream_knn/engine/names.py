@@ -1,12 +1,9 @@
 """Numbers the classes and the keys that events name, within fixed limits."""
 
-from itertools import repeat
-
 import numpy as np
 
 from stream_knn.batch import ASK, OUTCOME, SAMPLE, Array, Batch, Rejection
 from stream_knn.engine.plan import MAX_CLASSES, Plan
-from stream_knn.index.probes import NONE
 
 
 class Names:
@@ -17,6 +14,16 @@ class Names:
         targets = plan.config.targets
         self._targets = list(targets)
         self._open = [at for at, target in enumerate(targets.values()) if target.kind == "class"]
+        self.codes: list[dict[str | None, float] | None] = [None] * len(targets)
+        """For each target whose labels are text, the label that stands for each known class."""
+        self.note_classes()
+
+    def note_classes(self) -> None:
+        """Call after the plan's classes have grown."""
+        self._plan.note_classes()
+        for at in self._open:
+            classes = self._plan.classes[at] or {}
+            self.codes[at] = {None: np.nan} | {name: float(code) for name, code in classes.items()}
 
     def admit(self, batch: Batch) -> list[Rejection]:
         """Number what is new, in order of appearance; return the rows that would pass a limit."""
@@ -37,7 +44,7 @@ class Names:
         rows = np.flatnonzero(np.any(doubtful, axis=0)).tolist()
         refused = [Rejection(row, cause) for row in rows if (cause := self._admit_row(batch, row))]
         if before != [None if each is None else len(each) for each in classes]:
-            self._plan.note_classes()
+            self.note_classes()
         return refused
 
     def _begins(self, roles: Array) -> Array:
@@ -60,18 +67,3 @@ class Names:
         for names, name in wanted:
             names[name] = len(names)
         return None
-
-    def labels(self, batch: Batch) -> Array:
-        """float64 [n, targets], with each class as its number."""
-        labels = np.empty((len(batch), len(batch.labels)))
-        for at, (column, classes) in enumerate(zip(batch.labels, self._plan.classes, strict=True)):
-            if classes is not None and at in self._open:
-                column = np.fromiter(
-                    map(classes.get, column.tolist(), repeat(np.nan)), float, len(labels)
-                )
-            labels[:, at] = column
-        return labels
-
-    def models(self, keys: Array) -> Array:
-        """Each key's model, or NONE."""
-        return np.fromiter(map(self.keys.get, keys.tolist(), repeat(NONE)), np.int64, len(keys))

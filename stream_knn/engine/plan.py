@@ -38,7 +38,8 @@ class Plan:
         k = ADAPTIVE_K if adaptive else config.model.listed
         capacity = max(16, min(_MAX_PROBES, _MAX_ENTRIES // (k * (len(nested) + 1) + config.width)))
         self.probes = Probes.allocate(self.layout, capacity, (*nested, WHOLE_WINDOW), k)
-        self.listing = np.empty((capacity, 1 + config.model.listed), np.int64)
+        self.listing = np.empty((capacity, config.model.listed), np.int64)
+        self.slots = np.empty(capacity, np.int64)
         self.drift_events: deque[DriftEvent] = deque(maxlen=_MAX_DRIFT_EVENTS)
         self.shared: dict[int, Any] = {}
         """The adaptive estimator's scratch space, by the number of classes."""

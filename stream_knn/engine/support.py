@@ -49,18 +49,20 @@ def report(
     count: int,
     sheet: Sheet,
     listing: Array,
+    slots: Array,
     reference: Array,
     taught: int,
     fences: Array,
     needed: int,
     false_alarm_rate: float,
     cosine: bool,
-) -> tuple[int, int]:
+) -> tuple[int, int, int]:
     """Fill in the sheet. Under cosine, first turn chords into distances.
 
     `reference` is a float32 ring that `taught` samples have entered so far. A query with fewer
-    than `needed` neighbors is flagged. Each answer gets a row of `listing`: its slot, then its
-    neighbors' rows. Returns the new `taught`, and the number of answers.
+    than `needed` neighbors is flagged. Each answer gets its neighbors' rows in `listing`, and its
+    slot in `slots`. Returns the new `taught`, the number of answers, and their first slot if no
+    other answers lie among them, or else NONE.
     """
     answered = 0
     for probe in range(count):
@@ -77,13 +79,14 @@ def report(
         remoteness = np.float32(total / min(found, NEAREST))
         slot = probes.plan[probe, SLOT]
         if slot != NONE:
-            for place in range(listing.shape[1] - 1):
+            for place in range(listing.shape[1]):
                 row = seqs[place] - rows.base if place < found else 0
-                listing[answered, 1 + place], sheet.distances[slot, place] = row, distances[place]
+                listing[answered, place], sheet.distances[slot, place] = row, distances[place]
                 for target in range(len(sheet.labels)):
                     label = rows.labels[row, target] if place < found else np.nan
                     sheet.labels[target, slot, place] = label
-            listing[answered, 0] = slot
+                    sheet.places[target, slot, place] = int(label) if 0 <= label < 2**31 else NONE
+            slots[answered] = slot
             answered += 1
             support = np.nan
             if taught >= MIN_REFERENCE and found:
@@ -104,4 +107,5 @@ def report(
         if seq != NONE and found >= min(needed, NEAREST) and is_drawn(seq, REFERENCE_EVERY):
             reference[taught % len(reference)] = remoteness
             taught += 1
-    return taught, answered
+    in_a_row = answered > 0 and slots[answered - 1] - slots[0] == answered - 1
+    return taught, answered, slots[0] if in_a_row else NONE

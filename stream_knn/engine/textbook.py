@@ -25,16 +25,16 @@ class Textbook(Estimator):
     def estimate(self, rows: Rows, count: int, debuts: Array, answers: Answers) -> None:
         plan = self.plan
         by_distance = plan.config.model.weights == "distance"
-        for rule, record, figures in zip(plan.rules, self.records, answers.figures, strict=True):
+        for at, rule in enumerate(plan.rules):
             _vote(
                 rows,
                 plan.probes,
                 count,
                 rule,
-                record,
+                self.records[at],
                 debuts,
                 by_distance,
-                figures,
+                answers.figures[at],
                 answers.sheet.flags,
                 plan.scratch,
             )

@@ -5,12 +5,17 @@ order numbers, other flat columns, then locations as three coordinates on the un
 long vectors, whose components are too many for boxes to prune, are stored as vectors.
 """
 
+import math
+
 import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.config import Config, Feature
+from stream_knn.kernel import kernel
 
 SHORT_VECTOR = 32
+# Directions are worked out for this many values at a time, which stay in the CPU's cache.
+_CACHED_VALUES = 16_384
 
 _POWERS = {"euclidean": 2.0, "cosine": 2.0, "manhattan": 1.0, "chebyshev": np.inf}
 _ORDER = {"number": 0, "duration": 0, "location": 2}
@@ -50,44 +55,32 @@ class Layout:
         """The number of scalar columns before the locations."""
 
         given = np.cumsum([0, *(feature.width for feature in features)])
-        self._scalar_sources = self._sources(self.owners, given)[: self.flat]
-        self._vector_sources = self._sources(self.vector_owners, given)
-        self._locations = [(given[at], self.starts[at]) for at in np.flatnonzero(self.is_location)]
-        self._cycles = [
-            (self.starts[at], self.periods[at]) for at in np.flatnonzero(self.periods < np.inf)
-        ]
-        self._as_given = not self._cycles and np.array_equal(
-            self._scalar_sources, np.arange(config.width)
-        )
+        spans = np.array([given[long], self.starts[long], self.widths[long]]).T.copy()
+        self._moves = self._sources(self.owners, given), self.periods[self.owners], self.flat, spans
 
     def _sources(self, owners: Array, starts: Array) -> Array:
         """For each of our columns, its place in a row where features begin at `starts`."""
         sources: Array = starts[owners] + np.arange(len(owners)) - self.starts[owners]
         return sources
 
-    def encode(self, values: Array) -> tuple[Array, Array]:
-        """Turn `Batch.values` into scalars and vectors."""
-        if self.cosine:
-            values = self._directions(values)
-        if self._as_given:
-            return np.ascontiguousarray(values), np.empty((len(values), 0), np.float32)
-        scalars = np.empty((len(values), len(self.owners)))
-        scalars[:, : self.flat] = values[:, self._scalar_sources]
-        for column, period in self._cycles:
-            scalars[:, column] %= period
-        for source, column in self._locations:
-            latitude, longitude = np.radians(values[:, source : source + 2].T)
-            scalars[:, column] = np.cos(latitude) * np.cos(longitude)
-            scalars[:, column + 1] = np.cos(latitude) * np.sin(longitude)
-            scalars[:, column + 2] = np.sin(latitude)
-        return scalars, values.astype(np.float32).take(self._vector_sources, axis=1)
+    def encode(self, values: Array, scalars: Array, vectors: Array) -> None:
+        """Write `Batch.values` as scalars and vectors."""
+        if not self.cosine:
+            _move(values, scalars, vectors, *self._moves)
+            return
+        step = 1 + _CACHED_VALUES // values.shape[1]
+        for start in range(0, len(values), step):
+            rows = slice(start, start + step)
+            _move(self._directions(values[rows]), scalars[rows], vectors[rows], *self._moves)
 
     def _directions(self, values: Array) -> Array:
         """Rows of length 1. A row of zeros points nowhere, so it counts as missing."""
         if len(self.weights) > 1:
             values = values * self.weights
-        lengths = np.sqrt(np.nansum(values * values, axis=1, keepdims=True))
-        directions: Array = values / np.where(lengths > 0, lengths, np.nan)
+        squares = values * values
+        lengths = np.sqrt(np.add.reduce(np.fmax(squares, 0.0, out=squares), 1, keepdims=True))
+        lengths[lengths == 0] = np.nan
+        directions: Array = np.divide(values, lengths, out=squares)
         return directions
 
     def adopt(self, other: "Layout", scalars: Array, vectors: Array) -> tuple[Array, Array]:
@@ -97,3 +90,30 @@ class Layout:
             scalars.take(self._sources(self.owners, starts), axis=1),
             vectors.take(self._sources(self.vector_owners, starts), axis=1),
         )
+
+
+@kernel
+def _move(
+    values: Array,
+    scalars: Array,
+    vectors: Array,
+    sources: Array,
+    periods: Array,
+    flat: int,
+    spans: Array,
+) -> None:
+    """`sources` and `periods` are for each scalar; `spans` has source, start and width in rows."""
+    for row in range(len(values)):
+        for column in range(flat):
+            value, period = values[row, sources[column]], periods[column]
+            scalars[row, column] = value if period == np.inf else value % period
+        for column in range(flat, len(sources), 3):
+            latitude = math.radians(values[row, sources[column]])
+            longitude = math.radians(values[row, sources[column] + 1])
+            scalars[row, column] = math.cos(latitude) * math.cos(longitude)
+            scalars[row, column + 1] = math.cos(latitude) * math.sin(longitude)
+            scalars[row, column + 2] = math.sin(latitude)
+        for span in range(len(spans)):
+            source, start = np.uint64(spans[span, 0]), np.uint64(spans[span, 1])
+            for at in range(np.uint64(spans[span, 2])):  # unsigned, or it would not vectorize
+                vectors[row, start + at] = values[row, source + at]

@@ -4,7 +4,7 @@ A table is int64 [slots, 2] of key and value, with a power of two of slots. Keys
 well mixed, and odd, so that 0 marks an empty slot. Callers keep it at most `LOAD` full.
 """
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Final
 
 import numpy as np
@@ -18,10 +18,9 @@ LOAD: Final = 0.6
 _GOLDEN: Final = np.uint64(0x9E3779B97F4A7C15)
 
 
-def hash_ids(ids: Array) -> Array:
-    """The int64 hash of each id; `| 1` makes it a key. Ids are told apart by these alone."""
-    digests = map(xxh3_64_intdigest, map(str.encode, ids.tolist()))
-    return np.fromiter(digests, np.uint64, len(ids)).view(np.int64)
+def hash_ids(ids: Array) -> Iterator[int]:
+    """A uint64 for each id; `| 1` makes it a key. Ids are told apart by these alone."""
+    return map(xxh3_64_intdigest, map(str.encode, ids.tolist()))
 
 
 def new_table(entries: int) -> Array:
