@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.core import types as numba_types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.np.arrayobj import populate_array
 
 types: Any = numba_types  # Numba annotates only part of it
 Lanes = Any
@@ -89,9 +90,25 @@ def _comparison(symbol: str) -> Build:
     return build
 
 
-_operator(operator.add, lambda builder, left, right: builder.fadd(left, right))
-_operator(operator.sub, lambda builder, left, right: builder.fsub(left, right))
-_operator(operator.mul, lambda builder, left, right: builder.fmul(left, right))
+def _arithmetic(name: str) -> Build:
+    """Integers wrap around."""
+
+    def build(builder: Any, left: Any, right: Any) -> Any:
+        is_integer = isinstance(left.type.element, ir.IntType)
+        return getattr(builder, name if is_integer else f"f{name}")(left, right)
+
+    return build
+
+
+def _extreme(symbol: str) -> Build:
+    """The right operand where either is NaN."""
+    return lambda builder, left, right: builder.select(
+        _comparison(symbol)(builder, left, right), left, right
+    )
+
+
+for _name in ("add", "sub", "mul"):
+    _operator(getattr(operator, _name), _arithmetic(_name))
 _operator(operator.and_, lambda builder, left, right: builder.and_(left, right))
 _operator(operator.or_, lambda builder, left, right: builder.or_(left, right))
 for _symbol, _name in (("<", "lt"), ("<=", "le"), ("==", "eq"), (">=", "ge"), (">", "gt")):
@@ -183,18 +200,75 @@ def _raised(_: object, lanes: Any, power: Any) -> Any:
     return lanes(lanes, lanes.dtype), build
 
 
-def _widen(_: object, lanes: Any) -> Any:
-    """From float32 to float64."""
-    vector = ir.VectorType(ir.DoubleType(), lanes.width)
-    result = LanesType(types.float64, lanes.width)
-    return result(lanes), lambda _, builder, __, values: builder.fpext(values[0], vector)
+def _conversion(instruction: str, dtype: Any) -> Any:
+    def typed(_: object, lanes: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            vector = context.get_value_type(signature.return_type)
+            return getattr(builder, instruction)(values[0], vector)
+
+        return LanesType(dtype, lanes.width)(lanes), build
+
+    return typed
 
 
-def _to_float32(_: object, lanes: Any) -> Any:
-    """From signed integers."""
-    vector = ir.VectorType(ir.FloatType(), lanes.width)
-    result = LanesType(types.float32, lanes.width)
-    return result(lanes), lambda _, builder, __, values: builder.sitofp(values[0], vector)
+def _pairwise(combine: Build) -> Any:
+    """The second operand may be a scalar."""
+
+    def typed(_: object, lanes: Any, other: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return combine(builder, values[0], _as_lanes(context, builder, values[1], other, lanes))
+
+        return lanes(lanes, other), build
+
+    return typed
+
+
+def _add_product(_: object, sums: Any, lanes: Any, other: Any) -> Any:
+    """`sums + lanes * other`. CPUs round it differently, so no result may rest on its last bit."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector, factor = values[0].type, _as_lanes(context, builder, values[2], other, lanes)
+        return _call(
+            builder, f"llvm.fmuladd.{_suffix(vector)}", vector, values[1], factor, values[0]
+        )
+
+    return sums(sums, lanes, other), build
+
+
+def _count_from(_: object, start: Any, width: Any) -> Any:
+    """The int32 `start`, `start + 1`, and so on."""
+    result = LanesType(types.int32, width.literal_value)
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        starts = _as_lanes(context, builder, values[0], types.intp, result)
+        return builder.add(starts, starts.type(list(range(result.width))))
+
+    return result(types.intp, width), build
+
+
+def _prefetch(_: object, array: Any, start: Any) -> Any:
+    """Ask for the cache line of an element, counted through the whole of a contiguous array."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = _address(context, builder, signature, values, ir.IntType(8))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+
+    return types.void(array, types.intp), build
+
+
+def _scratch(_: object, dtype: Any, length: Any) -> Any:
+    """An array on the stack, which lasts until the calling kernel returns. Never in a loop."""
+    result = types.Array(dtype.instance_type, 1, "C")
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        element = context.get_data_type(result.dtype)
+        data, size = builder.alloca(element, values[1]), context.get_abi_sizeof(element)
+        data.align = 64
+        array, step = context.make_array(result)(context, builder), values[1].type(size)
+        populate_array(array, data, [values[1]], [step], step, None)
+        return array._getvalue()
+
+    return result(dtype, types.intp), build
 
 
 def _add_products(_: object, sums: Any, codes: Any, pair: Any) -> Any:
@@ -265,13 +339,15 @@ def _define(typed: Any) -> Callable[..., Any]:
 
 
 load, load_some, store, repeat = map(_define, (_load, _load_some, _store, _repeat))
-where, shift_in, raised, widen = map(_define, (_where, _shift_in, _raised, _widen))
-to_float32, add_products, lane_of = map(_define, (_to_float32, _add_products, _lane_of))
+where, shift_in, raised, lane_of = map(_define, (_where, _shift_in, _raised, _lane_of))
+add_product, add_products, count_from = map(_define, (_add_product, _add_products, _count_from))
 magnitude, roots = _define(_elementwise("fabs")), _define(_elementwise("sqrt"))
 bits, count_bits, unless_cleared = map(_define, (_bits, _count_bits, _unless_cleared))
-add_up = _define(_reduction(lambda builder, low, high: builder.fadd(low, high)))
-lowest = _define(
-    _reduction(
-        lambda builder, low, high: builder.select(builder.fcmp_ordered("<", low, high), low, high)
-    )
-)
+prefetch, scratch = map(_define, (_prefetch, _scratch))
+lesser, greater = (_define(_pairwise(_extreme(symbol))) for symbol in "<>")
+add_up, lowest = _define(_reduction(_arithmetic("add"))), _define(_reduction(_extreme("<")))
+widen = _define(_conversion("fpext", types.float64))
+to_float32 = _define(_conversion("sitofp", types.float32))
+to_int32 = _define(_conversion("fptosi", types.int32))
+as_float32 = _define(_conversion("bitcast", types.float32))
+as_int32 = _define(_conversion("bitcast", types.int32))

@@ -127,20 +127,19 @@ class ApproximateIndex:
         self._search(probes, count, FULL_BREADTH if is_on_trial else self.breadth)
 
     def _search(self, probes: Probes, count: int, breadth: int) -> None:
-        self._exact.catch_up(probes, count)
         plan = probes.plan[:count]
         graphed = self._generations[-1].stop if self._generations else 0
         edge = np.minimum(plan[:, UNTIL] - EXACT_HORIZON * (len(probes.horizons) > 1), graphed)
         ranges = plan[:, : UNTIL + 1].copy()
         ranges[:, FROM] = np.maximum(plan[:, FROM], edge)
-        self._exact.scan(probes, ranges, 0, count, afresh=True)
+        self._exact.scan(probes, ranges, count, afresh=True)
         order = _by_locality(probes.vectors[:count])
         for generation in reversed(self._generations):
             ranges[:, FROM] = np.maximum(plan[:, FROM], generation.start)
             ranges[:, UNTIL] = np.minimum(edge, generation.stop)
             self._search_generation(generation, probes, ranges, order, breadth)
             if (ranges[:, UNTIL] > ranges[:, FROM]).any():
-                self._exact.scan(probes, ranges, 0, count, afresh=False)
+                self._exact.scan(probes, ranges, count, afresh=False)
 
     def _search_generation(
         self, generation: Generation, probes: Probes, ranges: Array, order: Array, breadth: int
@@ -192,7 +191,7 @@ class ApproximateIndex:
         if self._audits.probation:
             self._search(check, 1, self.breadth)
         found = check.distances[0, -1, : probes.k].copy()
-        self._exact.scan(check, check.plan, 0, 1, afresh=True)
+        self._exact.scan(check, check.plan, 1, afresh=True)
         true = check.distances[0, -1, : probes.k]
         true = true[true < np.inf]
         if len(true):

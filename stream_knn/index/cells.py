@@ -15,7 +15,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from stream_knn.batch import Array
 from stream_knn.index.graph import PARALLEL_SEARCHES
 from stream_knn.index.probes import CHUNK, NONE, insert, most_promising, share_out
-from stream_knn.index.window import BLOCK, aligned_empty
+from stream_knn.index.window import aligned_empty
 from stream_knn.kernel import inline, kernel
 from stream_knn.lanes import add_products, bits, lane_of, load, lowest, repeat, store, to_float32
 
@@ -29,6 +29,7 @@ SEEDS: Final = 128
 NOVEL: Final = 2.0
 _POINTS_PER_SEED = 256  # with more seeds than that, most blocks would be nearly empty
 
+BLOCK: Final = 64
 _PAIRS: Final = 2 * BLOCK
 _QUERY_STEPS: Final = 32000  # a query's offset is rounded to 16 bits
 

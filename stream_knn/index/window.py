@@ -14,8 +14,6 @@ from numpy.typing import DTypeLike
 from stream_knn.batch import Array
 from stream_knn.features.layout import Layout
 
-BLOCK: Final = 64  # `base` is a multiple of this, so that the exact index's blocks are whole
-
 _CACHE_LINE = 64
 
 # Columns of `Rows.stamps`.
@@ -111,7 +109,7 @@ class Window:
 
     def reserve(self, extra: int) -> None:
         """Make room for `extra` more samples, dropping the evicted ones."""
-        start, stop = self.span.start // BLOCK * BLOCK, self.span.stop
+        start, stop = self.span.start, self.span.stop
         if stop + extra > len(self.ids):
             columns = [
                 slide(column, start, stop, stop - start + extra)
@@ -143,12 +141,10 @@ class Window:
 
     def restore(self, state: dict[str, Any]) -> None:
         lo, hi = int(state["bounds"][LO]), int(state["bounds"][HI])
-        base = lo // BLOCK * BLOCK
-        self.bounds[LO] = self.bounds[HI] = base
-        self.rows = self.rows._replace(base=base)
-        self.reserve(hi - base)
+        self.bounds[LO] = self.bounds[HI] = lo
+        self.rows = self.rows._replace(base=lo)
+        self.reserve(hi - lo)
         self.bounds[:] = state["bounds"]
         self.ids[self.span] = state["ids"]
         for name in Rows._fields[:-1]:
-            getattr(self.rows, name)[: lo - base] = 0
             getattr(self.rows, name)[self.span] = state[name]
