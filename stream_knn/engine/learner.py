@@ -31,6 +31,8 @@ from stream_knn.index.window import ALIVE, DIED, HI, KEY, LEARNED_AT, LIVE, SCOR
 # changes more slowly, and waits four times as long.
 RESCALE_EVERY = 1024
 SCALE_ROWS = 2048
+# A window begins with room for this many values: moving costs time, and each key has a window.
+_FIRST_VALUES = 512
 
 
 class Learner:
@@ -118,7 +120,8 @@ class Learner:
         self.estimator.estimate(rows, count, self._books.debuts, answers)
 
     def _make_room(self) -> None:
-        self.window.reserve(min(2 * CUT_EVERY, self.window.hi + 8))
+        spare = self.window.hi + 8 + _FIRST_VALUES // self.plan.config.width
+        self.window.reserve(min(2 * CUT_EVERY, spare))
         entries = int(self.tally[books.ENTRIES]) + 1 + len(self._books.features)
         if entries > LOAD * len(self._books.table):
             table = new_table(entries)

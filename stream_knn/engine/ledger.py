@@ -48,7 +48,7 @@ from stream_knn.index.probes import (
     UNTIL,
     Probes,
 )
-from stream_knn.index.table import ABSENT, LOAD, lookup, mix
+from stream_knn.index.table import ABSENT, LOAD, expect, lookup, mix
 from stream_knn.index.window import ALIVE, DIED, HI, KEY, LEARNED_AT, LIVE, LO, SCORED_AT, Rows
 from stream_knn.kernel import inline, inner, kernel
 from stream_knn.prediction import LEARNED, SIZE
@@ -64,6 +64,8 @@ DRAW_ALL_UNTIL: Final = 1024
 # A sample teaches only if this much of its old window is left: a share of the size, up to a count.
 ENOUGH_SHARE: Final = 0.25
 ENOUGH: Final = 2048
+# A large table misses the cache, so slots are asked for this many events, or evictions, early.
+_AHEAD: Final = 8
 
 
 @inline
@@ -235,6 +237,10 @@ def apply(
         if books.max_age < np.inf and role != ASK:
             evict(rows, books, clock)
         event, at = at, at + 1
+        if event + _AHEAD < stop:
+            expect(books.table, events.marks[event + _AHEAD, ID])
+            if tally[LO] + _AHEAD < tally[HI]:
+                expect(books.table, rows.stamps[tally[LO] + _AHEAD - rows.base, KEY])
         if role <= ASK:
             scalars, vectors = events.scalars[event], events.vectors[event]
             slot = events.marks[event, ANSWER]

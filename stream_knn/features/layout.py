@@ -56,7 +56,11 @@ class Layout:
 
         given = np.cumsum([0, *(feature.width for feature in features)])
         spans = np.array([given[long], self.starts[long], self.widths[long]]).T.copy()
-        self._moves = self._sources(self.owners, given), self.periods[self.owners], self.flat, spans
+        sources, periods = self._sources(self.owners, given), self.periods[self.owners]
+        self._moves = sources, periods, self.flat, spans
+        self._as_given = bool(np.isinf(periods).all()) and np.array_equal(
+            sources[: self.flat], np.arange(config.width)
+        )
 
     def _sources(self, owners: Array, starts: Array) -> Array:
         """For each of our columns, its place in a row where features begin at `starts`."""
@@ -65,13 +69,15 @@ class Layout:
 
     def encode(self, values: Array, scalars: Array, vectors: Array) -> None:
         """Write `Batch.values` as scalars and vectors."""
-        if not self.cosine:
+        if self.cosine:
+            step = 1 + _CACHED_VALUES // values.shape[1]
+            for start in range(0, len(values), step):
+                rows = slice(start, start + step)
+                _move(self._directions(values[rows]), scalars[rows], vectors[rows], *self._moves)
+        elif self._as_given:
+            scalars[...] = values
+        else:
             _move(values, scalars, vectors, *self._moves)
-            return
-        step = 1 + _CACHED_VALUES // values.shape[1]
-        for start in range(0, len(values), step):
-            rows = slice(start, start + step)
-            _move(self._directions(values[rows]), scalars[rows], vectors[rows], *self._moves)
 
     def _directions(self, values: Array) -> Array:
         """Rows of length 1. A row of zeros points nowhere, so it counts as missing."""

@@ -5,9 +5,12 @@ well mixed, and odd, so that 0 marks an empty slot. Callers keep it at most `LOA
 """
 
 from collections.abc import Iterator, Sized
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 from xxhash import xxh3_64_intdigest
 
 from stream_knn.batch import Array
@@ -38,6 +41,23 @@ def mix(bits: int) -> int:
 @inline
 def home(table: Sized, key: int) -> int:
     return (key >> 1) & (len(table) - 1)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(_: object, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer, word = builder.inttoptr(values[0], cgutils.voidptr_t), cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(function, [pointer, word(0), word(3), word(1)])  # to read, keep close, data
+
+    return types.void(address), build
+
+
+@inline
+def expect(table: Array, key: int) -> None:
+    """Start loading the slot of a key that will be needed soon."""
+    _prefetch(np.int64(table.ctypes.data) + home(table, key) * 16)
 
 
 @inline
