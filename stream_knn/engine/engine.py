@@ -100,7 +100,7 @@ class Engine:
         if not self.config.fields.key:
             self._blank.process(events, ids, 0, len(ids), answers)
             return
-        rows, runs = self._directory.route(events.marks)
+        rows, runs = self._directory.route(events.marks[: len(ids)])
         events, ids = events.take(rows), ids[rows]
         for model, start, stop in runs:
             learner = self._blank if model == NONE else self._learners[model]

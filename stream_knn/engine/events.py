@@ -42,9 +42,6 @@ class Events(NamedTuple):
     def take(self, rows: Array) -> "Events":
         return Events._make([column.take(rows, 0) for column in self])
 
-    def head(self, count: int) -> "Events":
-        return Events._make([column[:count] for column in self])
-
 
 @inline
 def copy_row(source: Array, target: Array) -> None:

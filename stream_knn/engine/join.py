@@ -18,6 +18,7 @@ from stream_knn.index.table import new_table
 _EMITTED_AT_ONCE = 8192
 _EMITTED_VALUES = 1_000_000
 _MIN_SPARE = 1024
+_NO_ID = np.array([None])
 
 
 def target_units(config: Config) -> Array:
@@ -78,10 +79,10 @@ class Join:
     def pair(self, events: Events, ids: Array, starts: Array) -> Iterator[tuple[Events, Array]]:
         """Yield events for the models, with their ids. Each part is overwritten by the next.
 
-        An overdue amendment has None for an id: the sample that it amends has it.
+        Only as many of the events count as there are ids. An overdue amendment has None for an id:
+        the sample that it amends has it.
         """
-        at, holders = 0, np.full(len(ids), NONE)
-        known = np.append(ids, np.array(None))
+        at, holders, known = 0, np.empty(len(ids), np.int64), np.concatenate((ids, _NO_ID))
         while at < len(ids):
             first = at
             at, needs_room = pairing.pair_all(
@@ -95,13 +96,14 @@ class Join:
                 self._sources,
                 holders,
             )
-            held = first + np.flatnonzero(holders[first:at] != NONE)
-            self._ids[holders[held]] = ids[held]
-            sources = self._sources[: self.tally[desk.EMITTED]]
-            emitted = known.take(sources, mode="clip")
-            recalled = np.flatnonzero(sources < 0)
-            emitted[recalled] = self._ids[-1 - sources[recalled]]
-            yield self._out.head(len(sources)), emitted
+            rows = holders[first:at]
+            if len(held := (rows != NONE).nonzero()[0]):
+                self._ids[rows[held]] = ids[first:at][held]
+            sources = self._sources[: self.tally.item(desk.EMITTED)]
+            emitted = known.take(sources, None, None, "clip")
+            if len(recalled := (sources < 0).nonzero()[0]):
+                emitted[recalled] = self._ids[~sources[recalled]]
+            yield self._out, emitted
             if needs_room:
                 self._make_room()
 

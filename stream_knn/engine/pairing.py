@@ -237,7 +237,7 @@ def pair_all(
 
     Returns the next event, and whether the desk needs room. `sources` gets where each emitted
     event's id is: an event's row, -1 less a query's row, or `len(events.marks)` for nowhere.
-    `holders` gets the row in which each query began to wait.
+    `holders` gets the row in which each query began to wait, and NONE for any other event.
     """
     desk.tally[EMITTED] = 0
     while at < len(events.marks) and desk.tally[EMITTED] + 2 <= len(sources):
@@ -257,6 +257,7 @@ def pair_all(
             if desk.tally[DUES] and desk.heap[0, DUE] < desk.newest_outcome[0]:
                 _miss_deadline(queries, notes, desk, events, at, out, sources)
                 continue
+        holders[at] = NONE
         _pair(queries, notes, desk, events, starts, at, out, sources, holders)
         expire(queries if role < ASK else notes, desk, clock)
         at += 1

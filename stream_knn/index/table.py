@@ -5,16 +5,14 @@ well mixed, and odd, so that 0 marks an empty slot. Callers keep it at most `LOA
 """
 
 from collections.abc import Iterator, Sized
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 from xxhash import xxh3_64_intdigest
 
 from stream_knn.batch import Array
 from stream_knn.kernel import inline, inner, kernel
+from stream_knn.lanes import prefetch
 
 ABSENT: Final = -1
 LOAD: Final = 0.6
@@ -43,21 +41,10 @@ def home(table: Sized, key: int) -> int:
     return (key >> 1) & (len(table) - 1)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(_: object, address: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer, word = builder.inttoptr(values[0], cgutils.voidptr_t), cgutils.int32_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-        builder.call(function, [pointer, word(0), word(3), word(1)])  # to read, keep close, data
-
-    return types.void(address), build
-
-
 @inline
 def expect(table: Array, key: int) -> None:
     """Start loading the slot of a key that will be needed soon."""
-    _prefetch(np.int64(table.ctypes.data) + home(table, key) * 16)
+    prefetch(table[np.uint64(home(table, key))], 0)
 
 
 @inline
