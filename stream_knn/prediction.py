@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
 import msgspec
@@ -33,6 +33,7 @@ VOTE: Final = 3
 
 # About this many predictions have the lists and dicts that set off a garbage collection.
 _COLLECTED_AFTER: Final = 100
+_COLUMNS: Final = ("rows", "ids", "neighbor_ids", "distances", "support", "flags", "counts")
 
 
 class Estimate(msgspec.Struct, gc=False):
@@ -114,6 +115,9 @@ class TargetColumns:
             return self.figures[:, VOTE]
         return self.figures[:, 1 + len(self.classes) : 1 + 2 * len(self.classes)]
 
+    def take(self, rows: slice) -> "TargetColumns":
+        return TargetColumns(self.classes, self.figures[rows], self.neighbor_labels[rows])
+
     def labels(self, column: Array) -> list[Any]:
         """A column of values or labels as (nested) lists of str, float and None."""
         if column.dtype.kind == "i":
@@ -178,6 +182,14 @@ class Predictions:
     @property
     def low_support(self) -> Array:
         return np.asarray(self.flags.any(axis=1))
+
+    def take(self, rows: slice) -> "Predictions":
+        """Some of the answers, as views. `refused` stays whole."""
+        return replace(
+            self,
+            targets={name: columns.take(rows) for name, columns in self.targets.items()},
+            **{name: getattr(self, name)[rows] for name in _COLUMNS},
+        )
 
     def to_list(self) -> list[Prediction]:
         if len(self.rows) < _COLLECTED_AFTER or not gc.isenabled():
