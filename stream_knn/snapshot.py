@@ -45,7 +45,10 @@ class DamagedSnapshotError(SnapshotError):
 def write_snapshot(path: str | os.PathLike[str], tree: Any) -> None:
     """Replace `path` in one step, with a file that only its owner can read."""
     path = Path(path)
-    publish(write_beside(path, tree), path)
+    try:
+        publish(write_beside(path, tree), path)
+    except OSError as error:  # it would name the temporary file
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 
 
 def write_beside(path: Path, tree: Any) -> Path:

@@ -45,6 +45,7 @@ TABLES = {
         pd.DataFrame(rows).astype({"carrier": "category"}).set_index("id")
     ),
     "polars": pl.DataFrame,
+    "polars, lazy": pl.LazyFrame,
     "polars, categorical": lambda rows: pl.DataFrame(rows).cast({"carrier": pl.Categorical}),
     "arrow": pa.Table.from_pylist,
 }
@@ -137,6 +138,13 @@ def test_a_forgotten_sample_leaves_answers_and_the_saved_file(tmp_path):
     model.save(tmp_path / "model")
     assert model.predict_one({"x": 1}).neighbors.ids == ["stays"]
     assert b"private-17" not in (tmp_path / "model").read_bytes()
+
+
+def test_a_failed_save_names_the_file_that_was_asked_for(tmp_path):
+    path = tmp_path / "absent" / "model"
+    with pytest.raises(FileNotFoundError) as caught:
+        Model.from_config(PLAIN).save(path)
+    assert caught.value.filename == str(path)
 
 
 def test_a_loaded_or_copied_model_goes_on_as_the_original_does(tmp_path):

@@ -53,6 +53,8 @@ def _labeled(table: Any) -> tuple[Any, list[Any]]:
     """The table, with a named pandas index among its columns, and the labels of those."""
     if isinstance(table, Mapping):
         return table, list(table)
+    if hasattr(type(table), "collect_schema") and hasattr(type(table), "collect"):  # a LazyFrame
+        table = table.collect()
     if not hasattr(table, "columns"):
         raise UserError(
             "expected a dict of arrays, or a pandas, Polars or Arrow table, "
