@@ -11,7 +11,7 @@ import numpy as np
 from stream_knn.batch import Array
 from stream_knn.index.window import Rows, aligned_empty, slide
 from stream_knn.kernel import inline, inner
-from stream_knn.lanes import count_from, repeat, store
+from stream_knn.lanes import bits, count_from, lesser, load, lowest, repeat, store
 
 BLOCK: Final = 32
 RUN: Final = BLOCK * BLOCK
@@ -75,42 +75,42 @@ class Blocks(NamedTuple):
 
 
 @inline
-def _stretch(boxes: Array, lane: int, column: int, value: np.float32) -> None:
-    low, high = boxes[column, LOW, lane], boxes[column, HIGH, lane]
-    boxes[column, LOW, lane] = value if value < low else low
-    boxes[column, HIGH, lane] = value if value > high else high
+def _draw_boxes(blocks: Blocks, block: int, written: np.uint64) -> None:
+    """Draw a block's box around its `written` lanes, and widen the box of its run to match."""
+    run, lane = block // BLOCK, block % BLOCK
+    boxes, covers = blocks.boxes[run], blocks.covers[run // BLOCK]
+    for column in range(len(boxes)):
+        values = load(blocks.values[block, column], 0, BLOCK)
+        if written & ~bits(values == values):
+            blocks.rules[HAS_GAPS, column] = True
+        low, high = lowest(lesser(values, np.inf)), -lowest(lesser(values * -1, np.inf))
+        boxes[column, LOW, lane], boxes[column, HIGH, lane] = low, high
+        cover = covers[column, :, run % BLOCK]
+        cover[LOW] = min(low, cover[LOW]) if lane else low
+        cover[HIGH] = max(high, cover[HIGH]) if lane else high
 
 
 @inner
 def write(rows: Rows, blocks: Blocks, start: int, stop: int, order: Array) -> None:
     """Fill these places with the samples `start + order`, or in order if that is empty."""
-    unit, rules = np.uint64(BLOCK), blocks.rules
-    for place in range(start, stop):
-        at = np.uint64(place - blocks.first)
-        block, run = at // unit, at // unit // unit
-        values, boxes, covers = blocks.values[block], blocks.boxes[run], blocks.covers[run // unit]
-        if at % unit == 0:
-            store(blocks.members[block], 0, count_from(place, BLOCK))
+    origin, place = blocks.rules[ORIGIN], start
+    while place < stop:
+        block = (place - blocks.first) // BLOCK
+        values, members = blocks.values[block], blocks.members[block]
+        if place % BLOCK == 0:
+            store(members, 0, count_from(place, BLOCK))
             for column in range(len(values)):
-                store(values[column], 0, repeat(np.float32(0), BLOCK))
-                boxes[column, LOW, block % unit], boxes[column, HIGH, block % unit] = (
-                    np.inf,
-                    -np.inf,
-                )
-                if block % unit == 0:
-                    covers[column, LOW, run % unit], covers[column, HIGH, run % unit] = (
-                        np.inf,
-                        -np.inf,
-                    )
-            blocks.segments[run, 0] = blocks.segments[run, 1] = 0
-        seq = start + order[place - start] if len(order) else place
-        blocks.members[block, at % unit] = seq
-        for column in range(len(values) if seq >= rows.base else 0):
-            value = np.float32(
-                rows.scalars[np.uint64(seq - rows.base), column] - rules[ORIGIN, column]
-            )
-            values[column, at % unit] = value
-            _stretch(boxes, block % unit, column, value)
-            _stretch(covers, run % unit, column, value)
-            if value != value:
-                rules[HAS_GAPS, column] = True
+                store(values[column], 0, repeat(np.float32(np.nan), BLOCK))
+            blocks.segments[block // BLOCK, 0] = blocks.segments[block // BLOCK, 1] = 0
+        written = np.uint64(0)
+        for lane in range(
+            np.uint64(place % BLOCK), np.uint64(min(BLOCK, place % BLOCK + stop - place))
+        ):
+            members[lane] = seq = start + order[place - start] if len(order) else place
+            place += 1
+            if seq >= rows.base:  # or else evicted
+                written |= np.uint64(1) << lane
+                scalars = rows.scalars[np.uint64(seq - rows.base)]
+                for column in range(len(values)):
+                    values[column, lane] = scalars[column] - origin[column]
+        _draw_boxes(blocks, block, written)

@@ -25,7 +25,7 @@ from stream_knn.index.probes import (
     is_visible,
     most_promising,
 )
-from stream_knn.index.sieve import Point, limit_for, prepare, sieve_power, sift_block, sift_boxes
+from stream_knn.index.sieve import Point, limit_for, prepare, sift_block, sift_boxes
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, inner, kernel
 from stream_knn.lanes import (
@@ -83,7 +83,6 @@ class _Search(NamedTuple):
     horizon: int
     lower: int
     upper: int
-    slack: float
     stretch: float
     """Infinite to go by true distances alone."""
     again: bool
@@ -200,7 +199,7 @@ def _walk(
     """Search, and return the limit: no sample with a bound within it was passed over."""
     distances = probes.distances[np.uint64(search.probe), np.uint64(search.horizon)]
     plan, last = probes.plan[np.uint64(search.probe)], np.uint64(probes.k - 1)
-    lower, upper, slack, power = search.lower, search.upper, search.slack, point.power
+    lower, upper, slack, power = search.lower, search.upper, point.slack, point.power
     limit = limit_for(distances[last], slack, power)
     stretch, cushion = np.float32(search.stretch), limit_for(_CUSHION * slack, 0.0, power)
     for at in range(0, len(work.best), BLOCK):
@@ -231,7 +230,11 @@ def _walk(
             while wave:
                 lane = trailing_zeros(wave)
                 wave &= wave - _ONE
-                bounds = sift_block(blocks.values[run * np.uint64(BLOCK) + lane], point)
+                block = run * np.uint64(BLOCK) + lane
+                after = run * np.uint64(BLOCK) + trailing_zeros(wave) if wave else block
+                prefetch(blocks.members[block], 0)
+                prefetch(blocks.members[block], BLOCK // 2)
+                bounds = sift_block(blocks.values[block], point, blocks.values[after])
                 store(work.sifted, lane * np.uint64(BLOCK), bounds)
                 hits |= np.uint64(bits(bounds <= limit) != 0) << lane
             while hits:
@@ -331,14 +334,7 @@ def scan(
     """
     write(rows, blocks, filled, hi, scratch(np.int32, 0))
     columns, room = rows.scalars.shape[1], probes.k + _MAX_CANDIDATES + BLOCK
-    point = Point(
-        scratch(np.float32, columns),
-        scratch(np.float32, columns),
-        scratch(np.float32, columns),
-        scratch(np.float32, columns),
-        blocks.rules,
-        sieve_power(geometry),
-    )
+    order, figures = scratch(np.uint32, columns), scratch(np.float32, 3 * columns)
     work = _Work(
         scratch(np.int32, len(blocks.covers) * BLOCK),
         scratch(np.float32, RUN),
@@ -348,21 +344,21 @@ def scan(
         scratch(np.float32, room),
     )
     for probe in range(begin, end):
-        slack = prepare(geometry, probes.scalars[probe], point)
+        point = prepare(blocks.rules, geometry, probes.scalars[probe], order, figures)
         newest = ranges[probe, UNTIL]
         for horizon in range(len(probes.horizons)):
             oldest = max(ranges[probe, FROM], probes.plan[probe, UNTIL] - probes.horizons[horizon])
             if afresh:
                 _begin_list(probes, probe, horizon)
-            search = _Search(probe, horizon, oldest, newest, slack, np.inf, False)
+            search = _Search(probe, horizon, oldest, newest, np.inf, False)
             lower, upper = _measure_slivers(rows, geometry, blocks, probes, work, search)
             # The sieve knows nothing of long vectors, so its bounds are then far from the truth.
             hope, again = np.inf if geometry.spans.shape[1] else stretch, False
             while lower < upper:
-                search = _Search(probe, horizon, lower, upper, slack, hope, again)
+                search = _Search(probe, horizon, lower, upper, hope, again)
                 limit = _walk(rows, geometry, blocks, probes, point, work, search)
                 needed = limit_for(
-                    probes.distances[probe, horizon, probes.k - 1], slack, point.power
+                    probes.distances[probe, horizon, probes.k - 1], point.slack, point.power
                 )
                 if hope == np.inf or needed <= limit:
                     stretch = MIN_STRETCH + (stretch - MIN_STRETCH) * _FADING

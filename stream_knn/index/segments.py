@@ -3,6 +3,7 @@
 from typing import Final
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_knn.batch import Array
 from stream_knn.index.blocks import (
@@ -18,9 +19,20 @@ from stream_knn.index.blocks import (
 )
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inner, kernel
-from stream_knn.lanes import scratch
+from stream_knn.lanes import (
+    bits,
+    greater,
+    lesser,
+    load_some,
+    lowest,
+    magnitude,
+    repeat,
+    scratch,
+    where,
+)
 
 _PAIRS: Final = 48  # of samples compared to choose a split
+_LANES: Final = 16
 _MAX_DEPTH: Final = 64
 
 
@@ -32,27 +44,36 @@ def seal(rows: Rows, blocks: Blocks, start: int, stop: int) -> None:
     np.subtract(scalars, blocks.rules[ORIGIN], out=points[gone:])
     points[:gone] = points[gone]
     gains = np.hypot(blocks.rules[GAIN], np.linalg.norm(blocks.rules[DIRECTIONS:], axis=0))
+    rules = np.array([gains, blocks.rules[CYCLE]], np.float32)
     order, keys = np.arange(len(points), dtype=np.int32), np.empty(len(points), np.float32)
-    _arrange(rows, blocks, start, points, gains, order, keys)
+    _arrange(rows, blocks, start, points, rules, order, keys)
     runs = slice((start - blocks.first) // RUN, (stop - blocks.first) // RUN)
     blocks.segments[runs] = start, stop
 
 
 @inner
-def _widest_column(points: Array, cycles: Array, gains: Array, order: Array) -> int:
-    """The column in which samples differ most. Absolute differences keep outliers from deciding."""
-    widest, most = 0, -1.0
-    half = len(order) // 2
-    for column in range(points.shape[1]):
-        total = 0.0
+def _widest_column(points: Array, rules: Array, order: Array) -> int:
+    """The column in which samples differ most. Absolute differences keep outliers from deciding.
+
+    `rules` is float32 [2, scalars]: gains and cycles.
+    """
+    widest, most, half, columns = 0, np.float32(-1), len(order) // 2, points.shape[1]
+    for start in range(0, columns, _LANES):
+        totals, cycles = repeat(np.float32(0), _LANES), load_some(rules[1], start, columns, _LANES)
         for at in range(0, half, 1 + half // _PAIRS):
-            gap = abs(points[order[at], column] - points[order[at + half], column])
-            if gap > 0:
-                cycle = cycles[column]
-                total += 1.0 if cycle == DISCRETE else min(gap, cycle - gap)
-        if total * gains[column] > most:
-            widest, most = column, total * gains[column]
-    return widest
+            first, second = points[np.uint32(order[at])], points[np.uint32(order[at + half])]
+            gaps = load_some(first, start, columns, _LANES) - load_some(
+                second, start, columns, _LANES
+            )
+            gaps = greater(magnitude(gaps), 0)
+            totals = totals + where(
+                cycles == DISCRETE, where(gaps > 0, 1, gaps), lesser(cycles - gaps, gaps)
+            )
+        totals = totals * load_some(rules[0], start, columns, _LANES)
+        largest = -lowest(totals * -1)
+        if largest > most:
+            widest, most = start + int(np.int64(trailing_zeros(bits(totals == largest)))), largest
+    return min(widest, columns - 1)
 
 
 @inner
@@ -85,7 +106,7 @@ def _select(keys: Array, order: Array, start: int, stop: int, middle: int) -> No
 
 @kernel
 def _arrange(
-    rows: Rows, blocks: Blocks, first: int, points: Array, gains: Array, order: Array, keys: Array
+    rows: Rows, blocks: Blocks, first: int, points: Array, rules: Array, order: Array, keys: Array
 ) -> None:
     stops = scratch(np.int64, _MAX_DEPTH)
     start, stops[0], depth = 0, len(order), 1
@@ -96,9 +117,9 @@ def _arrange(
             continue
         unit = RUN if stop - start > RUN else BLOCK
         middle = start + (stop - start) // unit // 2 * unit
-        column = _widest_column(points, blocks.rules[CYCLE], gains, order[start:stop])
-        for at in range(start, stop):
-            value = points[order[at], column]
+        column = _widest_column(points, rules, order[start:stop])
+        for at in range(np.uint64(start), np.uint64(stop)):
+            value = points[np.uint32(order[at]), np.uint64(column)]
             keys[at] = value if value == value else 1e38
         _select(keys, order, start, stop, middle)
         stops[depth], depth = middle, depth + 1

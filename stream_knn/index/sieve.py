@@ -20,8 +20,6 @@ from stream_knn.index.blocks import (
     FILL,
     GAIN,
     HAS_GAPS,
-    HIGH,
-    LOW,
     ORIGIN,
 )
 from stream_knn.kernel import inline
@@ -34,6 +32,7 @@ from stream_knn.lanes import (
     lesser,
     load,
     magnitude,
+    prefetch,
     repeat,
     to_float32,
     to_int32,
@@ -52,15 +51,19 @@ _BITS_ERROR: Final = 0.087 * 2**23
 
 
 class Point(NamedTuple):
-    """A probe as the sieve sees it. The first four are float32 [scalars]."""
+    """A probe as the sieve sees it. The arrays go by the columns in `order`."""
 
+    order: Array
+    """uint32 [scalars]"""
     values: Array
     gains: Array
     fills: Array
-    cycles: Array
-    """As in the rules, but 0 for a plain Euclidean column with no gaps."""
     rules: Array
     power: float
+    plain: int
+    """So many come first that are Euclidean numbers with no value missing."""
+    slack: float
+    """What rounding may add to a distance."""
 
 
 def sieve_rules(geometry: Geometry, origin: Array, has_gaps: Array) -> Array:
@@ -84,32 +87,26 @@ def sieve_rules(geometry: Geometry, origin: Array, has_gaps: Array) -> Array:
 
 
 @inline
-def sieve_power(geometry: Geometry) -> float:
-    return geometry.power if geometry.power <= _MAX_POWER else np.inf
-
-
-@inline
-def prepare(geometry: Geometry, scalars: Array, point: Point) -> float:
-    """Fill in `point` for a probe, and return the slack that its distances need."""
-    reach, columns, rules = 0.0, geometry.columns, point.rules
-    for column in range(len(scalars)):
-        value, gain, cycle = (
-            scalars[column] - rules[ORIGIN, column],
-            rules[GAIN, column],
-            rules[CYCLE, column],
-        )
-        fill = rules[FILL, column]
-        remote = abs(scalars[column] - columns[CENTER, column]) * gain
+def prepare(rules: Array, geometry: Geometry, scalars: Array, order: Array, room: Array) -> Point:
+    """A probe's point, kept in `order` and in `room`, which is float32 [3 * scalars]."""
+    count, power = len(scalars), geometry.power if geometry.power <= _MAX_POWER else np.inf
+    values, gains, fills = room[:count], room[count : 2 * count], room[2 * count :]
+    reach, plain = 0.0, 0
+    for column in range(count):
+        value = scalars[column] - rules[ORIGIN, column]
+        gain, fill, cycle = rules[GAIN, column], rules[FILL, column], rules[CYCLE, column]
+        remote = abs(scalars[column] - geometry.columns[CENTER, column]) * gain
         if column < geometry.flat and remote > fill:
             fill = min(remote, _LARGEST)
-        point.values[column], point.gains[column], point.fills[column] = value, gain, fill
-        is_plain = cycle == np.inf and value == value and not rules[HAS_GAPS, column]
-        point.cycles[column] = 0 if is_plain and point.power == 2 else cycle
+        is_plain = power == 2 and cycle == np.inf and value == value and not rules[HAS_GAPS, column]
+        at = np.uint64(plain if is_plain else count - 1 - (column - plain))
+        order[at], values[at], gains[at], fills[at] = column, value, gain, fill
+        plain += is_plain
         for direction in range(DIRECTIONS, len(rules)):
             gain += abs(rules[direction, column])
         if cycle != DISCRETE and value == value:
             reach += gain * (cycle if cycle < np.inf else abs(value))
-    return _ROUNDING * reach + 1e-12
+    return Point(order, values, gains, fills, rules, power, plain, _ROUNDING * reach + 1e-12)
 
 
 @inline
@@ -135,65 +132,74 @@ def _fold(bounds: Lanes, parts: Lanes, power: float) -> Lanes:
 
 
 @inline
-def sift_block(values: Array, point: Point) -> Lanes:
-    """A lower bound for each sample of a block."""
-    bounds, columns = repeat(np.float32(0), BLOCK), len(point.values)
-    for column in range(columns):
-        gaps = load(values[column], 0, BLOCK) - point.values[column]
-        gain, cycle = point.gains[column], point.cycles[column]
-        if cycle == 0:
-            bounds = add_product(bounds, gaps * gain, gaps * gain)
-            continue
-        gaps = magnitude(gaps)
+def sift_block(values: Array, point: Point, upcoming: Array) -> Lanes:
+    """A lower bound for each sample of a block. The `upcoming` block is fetched meanwhile."""
+    bounds = repeat(np.float32(0), BLOCK)
+    for at in range(point.plain):
+        column = point.order[at]
+        prefetch(upcoming[column], 0)
+        prefetch(upcoming[column], BLOCK // 2)
+        parts = (load(values[column], 0, BLOCK) - point.values[at]) * point.gains[at]
+        bounds = add_product(bounds, parts, parts)
+    for at in range(max(point.plain, 0), len(point.order)):
+        column = point.order[at]
+        gaps = magnitude(load(values[column], 0, BLOCK) - point.values[at])
+        gain, cycle = point.gains[at], point.rules[CYCLE, column]
         if cycle == DISCRETE:
             parts = where(gaps > 0, gain, gaps)
         else:
             parts = lesser(magnitude(gaps - cycle), gaps) * gain
-        bounds = _fold(bounds, where(parts == parts, parts, point.fills[column]), point.power)
+        bounds = _fold(bounds, where(parts == parts, parts, point.fills[at]), point.power)
     for direction in range(DIRECTIONS, len(point.rules)):
         along, factors = repeat(np.float32(0), BLOCK), point.rules[direction]
-        for column in range(columns):
-            gaps = load(values[column], 0, BLOCK) - point.values[column]
-            along = add_product(along, where(gaps == gaps, gaps, 0), factors[column])
+        for at in range(len(point.order)):
+            gaps = load(values[point.order[at]], 0, BLOCK) - point.values[at]
+            along = add_product(along, where(gaps == gaps, gaps, 0), factors[point.order[at]])
         along = where(along == along, along, 0)
         bounds = add_product(bounds, along, along)
     return bounds
 
 
 @inline
+def _reaches(boxes: Array, point: Point, at: int) -> tuple[Lanes, Lanes]:
+    """How far the boxes' low sides are above the point, and their high sides below it."""
+    sides, value = boxes[point.order[at]], point.values[at]
+    return load(sides, 0, BLOCK) - value, repeat(value, BLOCK) - load(sides, BLOCK, BLOCK)
+
+
+@inline
 def sift_boxes(boxes: Array, point: Point) -> Lanes:
     """A lower bound for the samples in each of BLOCK boxes."""
-    bounds, columns = repeat(np.float32(0), BLOCK), len(point.values)
-    for column in range(columns):
-        at, gain, cycle = point.values[column], point.gains[column], point.cycles[column]
-        below = load(boxes[column, LOW], 0, BLOCK) - at
-        above = repeat(at, BLOCK) - load(boxes[column, HIGH], 0, BLOCK)
-        gaps = greater(greater(below, above), 0)
-        if cycle == 0:
-            bounds = add_product(bounds, gaps * gain, gaps * gain)
-            continue
+    bounds = repeat(np.float32(0), BLOCK)
+    for at in range(point.plain):
+        above, below = _reaches(boxes, point, at)
+        parts = greater(greater(above, below), 0) * point.gains[at]
+        bounds = add_product(bounds, parts, parts)
+    for at in range(max(point.plain, 0), len(point.order)):
+        above, below = _reaches(boxes, point, at)
+        gaps, gain = greater(greater(above, below), 0), point.gains[at]
+        column = point.order[at]
+        cycle = point.rules[CYCLE, column]
         if cycle == DISCRETE:
             parts = where(gaps > 0, gain, gaps)
         else:
-            parts = lesser(magnitude(lesser(below, above) + cycle), gaps) * gain
-        if at != at:
-            parts = repeat(point.fills[column], BLOCK)
+            parts = lesser(magnitude(lesser(above, below) + cycle), gaps) * gain
+        if math.isnan(point.values[at]):
+            parts = repeat(point.fills[at], BLOCK)
         elif point.rules[HAS_GAPS, column]:
-            parts = lesser(parts, point.fills[column])
+            parts = lesser(parts, point.fills[at])
         bounds = _fold(bounds, parts, point.power)
     for direction in range(DIRECTIONS, len(point.rules)):
-        least = most = repeat(np.float32(0), BLOCK)
-        for column in range(columns):
-            at, factor = point.values[column], point.rules[direction, column]
-            if factor and at == at:
-                low, high = (
-                    load(boxes[column, LOW], 0, BLOCK) - at,
-                    load(boxes[column, HIGH], 0, BLOCK) - at,
-                )
+        ahead = behind = repeat(np.float32(0), BLOCK)
+        for at in range(len(point.order)):
+            column = point.order[at]
+            factor = point.rules[direction, column]
+            if factor and not math.isnan(point.values[at]):
+                above, below = _reaches(boxes, point, at)
                 if point.rules[HAS_GAPS, column]:
-                    low, high = lesser(low, 0), greater(high, 0)
-                least = add_product(least, low if factor > 0 else high, factor)
-                most = add_product(most, high if factor > 0 else low, factor)
-        along = greater(greater(least, most * -1), 0)
+                    above, below = lesser(above, 0), lesser(below, 0)
+                ahead = add_product(ahead, above if factor > 0 else below, abs(factor))
+                behind = add_product(behind, below if factor > 0 else above, abs(factor))
+        along = greater(greater(ahead, behind), 0)
         bounds = add_product(bounds, along, along)
     return bounds
