@@ -5,6 +5,7 @@ it may seal and merge segments whenever the searches so far have paid for that.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ from stream_knn.index.segments import seal
 from stream_knn.index.sieve import sieve_rules
 from stream_knn.index.window import Window
 
-# Sealing holds up answers, and this many samples take about a tenth of a second.
-MAX_SEGMENT = 256 * RUN
-# A search that is spared one segment saves the time it takes to seal this many samples.
-ROWS_PER_SEARCH = 3
+# Sealing holds up answers, for about a third of a second at this many values.
+MAX_SEALED_VALUES = 12 * 2**20
+# A search that is spared a segment of one run saves the time it takes to seal this many samples.
+# That grows about as this power of the segment's length.
+ROWS_PER_SEARCH = 2.0
+GROWTH = 0.4
 # Searches between looks at the arrangement.
 REVIEW_EVERY = 128
 # With nested horizons, the newest samples stay in small segments, which short horizons can skip.
@@ -112,23 +115,25 @@ class ExactIndex:
     def _rearrange(self, lo: int, nested: bool) -> None:
         self._drop_expired(lo)
         hi, fresh = self._filled, []
-        settled = hi - UNMERGED * nested
+        settled, longest = hi - UNMERGED * nested, MAX_SEALED_VALUES // max(self._columns, 12)
         while hi - UNSEALED * nested - self._tail >= RUN and hi - lo > 2 * RUN:
-            length = max(RUN, min(MAX_SEGMENT, (settled - self._tail) // RUN * RUN))
+            length = max(RUN, min(longest, settled - self._tail) // RUN * RUN)
             fresh.append(_Segment(self._tail, self._tail + length))
             self._tail += length
         self._sealed += fresh
         old = [segment for segment in self._sealed if segment.stop <= settled]
         for segment in old[:-1]:
             segment.followed_at = min(segment.followed_at, self._searches)
-        wasted = sum(self._searches - segment.followed_at for segment in old[:-1])
+        wastes = [
+            (self._searches - each.followed_at) * ((after.stop - after.start) / RUN) ** GROWTH
+            for each, after in pairwise(old)
+        ]
         for at, segment in enumerate(old[:-1]):
             merged = _Segment(max(segment.start, lo // RUN * RUN), old[-1].stop)
-            if merged.stop - merged.start <= min(wasted * ROWS_PER_SEARCH, MAX_SEGMENT):
+            if merged.stop - merged.start <= min(sum(wastes[at:]) * ROWS_PER_SEARCH, longest):
                 self._sealed[at : len(old)] = [merged]
                 fresh = [each for each in fresh if each.start >= merged.stop] + [merged]
                 break
-            wasted -= self._searches - segment.followed_at
         for segment in fresh:
             seal(self._window.rows, self._blocks, segment.start, segment.stop)
 

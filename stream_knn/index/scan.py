@@ -171,7 +171,8 @@ def _take(
 def _list_runs(blocks: Blocks, point: Point, runs: Array, first: int, end: int, mask: int) -> None:
     """Key the runs from `first` to `end` so that the nearest, then the newest, is the lowest."""
     for start in range(first // BLOCK * BLOCK, end, BLOCK):
-        bounds = sift_boxes(blocks.covers[np.uint64(start // BLOCK)], point)
+        covers = blocks.covers[np.uint64(start // BLOCK)]
+        bounds = sift_boxes(covers, point, covers)
         keys = (as_int32(bounds) | mask) - count_from(start, BLOCK)
         wanted = _lanes_below(end - start) & ~_lanes_below(first - start)
         store(runs, start, unless_cleared(wanted, keys, _NO_RUN))
@@ -218,7 +219,8 @@ def _walk(
     while upcoming != _NO_RUN and np.int32(upcoming & ~mask).view(np.float32) <= limit:
         run = np.uint64(mask - (upcoming & mask))
         upcoming = _next_run(work.runs, first, end, upcoming)
-        boxes = sift_boxes(blocks.boxes[run], point)
+        ahead = run if upcoming == _NO_RUN else np.uint64(mask - (upcoming & mask))
+        boxes = sift_boxes(blocks.boxes[run], point, blocks.boxes[ahead])
         pending = bits(boxes <= limit)
         if not blocks.segments[run, 1]:
             start = blocks.first + np.int64(run) * RUN
