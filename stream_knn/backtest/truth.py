@@ -7,7 +7,8 @@ import numpy as np
 
 from stream_knn.batch import FORGET, QUERY, Array, Batch, category_code
 from stream_knn.config import Config
-from stream_knn.config.base import SECONDS
+from stream_knn.engine.desk import resolve_all
+from stream_knn.engine.join import target_units
 from stream_knn.records.batches import batch_of
 from stream_knn.records.sorting import Rows, Sorter
 
@@ -17,7 +18,7 @@ MAX_CLASSES: Final = 1024
 
 class Truth:
     def __init__(self, config: Config) -> None:
-        self._targets = list(config.targets.values())
+        self._targets, self._units = list(config.targets.values()), target_units(config)
         self.classes: list[dict[str, int]] = [
             {"0": 0, "1": 1} if target.kind == "deadline" else {} for target in self._targets
         ]
@@ -27,15 +28,9 @@ class Truth:
         """[n, targets]: each row's own label as a number or a class's position, else NaN."""
         truth = np.empty((len(batch), len(self._targets)))
         for at, target in enumerate(self._targets):
-            labels, starts = batch.labels[at], batch.starts[:, at]
-            if target.kind == "class":
-                truth[:, at] = self._positions(labels.tolist(), self.classes[at])
-            elif target.kind == "deadline":
-                truth[:, at] = np.heaviside(labels - starts, 0)
-            elif target.kind == "duration":
-                truth[:, at] = (labels - starts) / SECONDS[target.unit or "s"]
-            else:
-                truth[:, at] = labels
+            labels, is_text = batch.labels[at], target.kind == "class"
+            truth[:, at] = self._positions(labels.tolist(), self.classes[at]) if is_text else labels
+        resolve_all(self._units, batch.starts, truth)
         return truth
 
     def _positions(self, labels: list[str | None], classes: dict[str, int]) -> Array:
