@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
-# The engine's thread needs the GIL briefly between kernels, and by default waits 5 ms each time.
-SWITCH_SECONDS: Final = 0.0002
+# The engine's thread needs the GIL briefly between kernels, some hundred times in a large step.
+# By default it waits 5 ms each time.
+SWITCH_SECONDS: Final = 0.00002
 # Messages in flight are many and hold no cycles, so collecting often only rescans them.
 GC_THRESHOLD: Final = 200_000
 

@@ -4,14 +4,15 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-from aiokafka import ConsumerRecord
+from aiokafka import TopicPartition
 
 from stream_knn.batch import ASK, Array
 from stream_knn.config import Config
 from stream_knn.kafka.claims import Claims
-from stream_knn.kafka.feed import Failure, Feed, Rows, merge_order
+from stream_knn.kafka.feed import Failure, Feed, Rows, merge_order, timestamps_of
 from stream_knn.kafka.health import Health, with_codec
 from stream_knn.kafka.routes import Routes
+from stream_knn.kafka.unpacking import Record
 from stream_knn.records.messages import Decoded, MessageReader
 
 
@@ -23,21 +24,21 @@ class Decoder:
         self.skipped = 0
 
     async def read(
-        self, records: Sequence[ConsumerRecord], rebirths: int = 0
+        self, partition: TopicPartition, records: Sequence[Record], rebirths: int = 0
     ) -> tuple[Decoded, Array]:
         """Decode messages of one partition. Also returns their timestamps, in seconds."""
-        topic, partition = records[0].topic, records[0].partition
-        timestamps = np.array([record.timestamp for record in records]) / 1000
+        topic, number = partition
+        timestamps = timestamps_of(records)
         suffix = f"#{rebirths}" if rebirths else ""
         decoded = await with_codec(
             self._config,
             self._health,
             lambda: self._reader.read(
                 [record.value for record in records],
-                [record.key for record in records],
+                lambda at: records[at].key,
                 timestamps,
                 self._routes.roles[topic],
-                lambda at: f"{topic}:{partition}:{records[at].offset}{suffix}",
+                lambda at: f"{topic}:{number}:{records[at].offset}{suffix}",
                 time.time(),
             ),
         )
@@ -45,12 +46,14 @@ class Decoder:
 
     async def refill(self, feed: Feed) -> None:
         """Decode the next chunk of a feed that has no rows left."""
-        records = feed.next_chunk()
-        decoded, timestamps = await self.read(records, feed.cursor.rebirths)
+        partition, records = feed.partition, feed.next_chunk()
+        decoded, timestamps = await self.read(partition, records, feed.cursor.rebirths)
         self.skipped += decoded.skipped
-        failures = [Failure(records[each.position], *each[1:]) for each in decoded.rejected]
+        failures = [
+            Failure(partition, records[each.position], *each[1:]) for each in decoded.rejected
+        ]
         at = decoded.positions
-        offsets = np.array([record.offset for record in records])[at]
+        offsets = _offsets(records, at)
         rows = Rows(
             decoded.batch,
             np.fromiter(records, object, len(records))[at],
@@ -59,13 +62,20 @@ class Decoder:
             offsets >= feed.answer_from,
         )
         claims = self.claims
-        if claims and (strays := await claims.strays(rows.batch, feed.partition.partition)):
-            failures += [failure_of(rows, row, cause) for row, cause in strays.items()]
+        if claims and (strays := await claims.strays(rows.batch, partition.partition)):
+            failures += [failure_of(partition, rows, row, cause) for row, cause in strays.items()]
             failures.sort(key=lambda failure: failure.record.offset)
             rows = rows.take(np.delete(np.arange(len(rows)), list(strays)))
         feed.failures += [each for each in failures if each.record.offset >= feed.answer_from]
         feed.accept(rows)
 
 
-def failure_of(rows: Rows, row: int, cause: str) -> Failure:
-    return Failure(rows.records[row], cause, rows.batch.ids[row], rows.batch.roles[row] <= ASK)
+def _offsets(records: Sequence[Record], positions: Array) -> Array:
+    if records[-1].offset - records[0].offset == len(records) - 1:  # No gaps, as is usual.
+        return positions + records[0].offset
+    return np.array([record.offset for record in records]).take(positions)
+
+
+def failure_of(partition: TopicPartition, rows: Rows, row: int, cause: str) -> Failure:
+    batch = rows.batch
+    return Failure(partition, rows.records[row], cause, batch.ids[row], batch.roles[row] <= ASK)

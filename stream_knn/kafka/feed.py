@@ -11,9 +11,12 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 import numpy as np
-from aiokafka import ConsumerRecord, TopicPartition
+from aiokafka import TopicPartition
 
 from stream_knn.batch import ASK, FORGET, Array, Batch
+from stream_knn.kafka.unpacking import Record
+from stream_knn.kernel import kernel
+from stream_knn.records.values import as_floats
 
 NEVER: Final = sys.maxsize  # the answering cursor of a partition that another worker answers
 
@@ -37,7 +40,8 @@ class Cursor(NamedTuple):
 class Failure(NamedTuple):
     """A message that cannot be used."""
 
-    record: ConsumerRecord
+    partition: TopicPartition
+    record: Record
     cause: str
     id: str | None
     is_query: bool
@@ -49,7 +53,7 @@ class Rows:
 
     batch: Batch
     records: Array
-    """object [n], of ConsumerRecord."""
+    """object [n], of Record."""
     offsets: Array
     order: Array
     """int64 [n]: the place in the merge. It never decreases within a partition."""
@@ -77,20 +81,34 @@ class Rows:
         return Rows(batch, *map(np.concatenate, columns))
 
 
+def timestamps_of(records: Sequence[Record] | Array) -> Array:
+    """In seconds."""
+    return as_floats([record.timestamp for record in records]) / 1000
+
+
 def merge_order(batch: Batch, timestamps: Array) -> Array:
     """`Rows.order`: twice the event time in microseconds, plus one for a query.
 
     A tombstone has only its Kafka timestamp, which in a backfill is far ahead of the events. So
     that it holds up nothing behind it, it comes no later than the next message that has a time.
     """
-    times = _event_times(batch)
-    timeless = np.isnan(times)
-    times = np.maximum(np.where(timeless, timestamps, times), _EARLIEST)
-    order = np.rint(times * 1e6).astype(np.int64) * 2 + (batch.roles <= ASK)
-    if timeless.any() and len(timed := np.flatnonzero(~timeless)):
-        followed = np.flatnonzero(timeless[: timed[-1]])
-        order[followed] = np.minimum(order[followed], order[timed[timed.searchsorted(followed)]])
-    return np.maximum.accumulate(order)
+    order = np.empty(len(timestamps), np.int64)
+    _place(_event_times(batch), timestamps, batch.roles, order)
+    return order
+
+
+@kernel
+def _place(times: Array, timestamps: Array, roles: Array, order: Array) -> None:
+    """times, timestamps: float64 [n]. roles: uint8 [n]. order: int64 [n], to be filled."""
+    following = NEVER
+    for row in range(len(order) - 1, -1, -1):
+        is_timed = not np.isnan(times[row])
+        seconds = max(times[row] if is_timed else timestamps[row], _EARLIEST)
+        place = np.int64(np.rint(seconds * 1e6)) * 2 + (roles[row] <= ASK)
+        following = place if is_timed else following
+        order[row] = min(place, following)
+    for row in range(1, len(order)):
+        order[row] = max(order[row], order[row - 1])
 
 
 def _event_times(batch: Batch) -> Array:
@@ -120,7 +138,7 @@ class Feed:
     fetched_to: int
     end: int
     """The partition's end offset, as last heard."""
-    fetched: deque[list[ConsumerRecord]] = field(default_factory=deque)
+    fetched: deque[list[Record]] = field(default_factory=deque)
     """Fetched and not yet decoded, one list for each response."""
     rows: Rows | None = None
     """Decoded, and waiting for their turn."""
@@ -140,18 +158,20 @@ class Feed:
         """Whether the merge is waiting for the broker to send more of this partition."""
         return self.rows is None and not self.fetched and self.has_more
 
-    def next_chunk(self) -> list[ConsumerRecord]:
+    def next_chunk(self) -> list[Record]:
         records = self.fetched.popleft()
+        while self.fetched and len(records) < CHUNK:
+            records += self.fetched.popleft()
         if len(records) > CHUNK:
             self.fetched.appendleft(records[CHUNK:])
-        return records[:CHUNK]
+            del records[CHUNK:]
+        return records
 
     def accept(self, rows: Rows) -> None:
         """Take the rows of the next chunk, once the last one's are gone."""
         if self.unplaced is not None:
             rows, self.unplaced = Rows.join([self.unplaced, rows]), None
-            timestamps = np.array([record.timestamp for record in rows.records]) / 1000
-            rows.order = merge_order(rows.batch, timestamps)
+            rows.order = merge_order(rows.batch, timestamps_of(rows.records))
         if self.has_more and len(rows) and rows.batch.roles[-1] == FORGET:
             placed = 1 + np.flatnonzero(~np.isnan(_event_times(rows.batch))).max(initial=-1)
             if 0 < len(rows) - placed <= _MAX_UNPLACED:

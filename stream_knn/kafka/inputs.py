@@ -1,20 +1,41 @@
-"""Fetches the input partitions. The consumer is in no group: the worker says where it reads."""
+"""Fetches the input partitions. It is in no group: the worker says where it reads.
+
+Each broker has at most one fetch in flight, for those of its feeds that have room for more.
+"""
 
 import asyncio
+import logging
+import random
 import time
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Final, NamedTuple
 
-from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+from aiokafka import AIOKafkaClient, AIOKafkaConsumer, TopicPartition
+from aiokafka.consumer.fetcher import READ_COMMITTED
+from aiokafka.errors import (
+    KafkaError,
+    OffsetOutOfRangeError,
+    TopicAuthorizationFailedError,
+    for_code,
+)
+from aiokafka.protocol.fetch import FetchRequest
 
-from stream_knn.kafka.connection import REQUEST_SECONDS, BrokerError, Options
-from stream_knn.kafka.feed import Feed
+from stream_knn.kafka.connection import REQUEST_SECONDS, Options
+from stream_knn.kafka.feed import NEVER, Cursor, Feed
+from stream_knn.kafka.unpacking import Record, unpack
+
+log = logging.getLogger(__name__)
 
 # A broker answers as soon as it has data. This bounds only how long an idle partition's fetch can
-# hold up one that was just resumed, since a connection has one fetch in flight.
+# hold up one that has just got room.
 FETCH_WAIT_MS: Final = 50
-POLL_MS: Final = 100
-# Responses (of about 1 MB) to keep ahead of the engine, over all partitions; at least two for each.
+POLL_SECONDS: Final = 0.1
+BACKOFF_SECONDS: Final = 0.1
+# Kafka's own defaults. A larger batch still comes whole, when it is the first in a response.
+PARTITION_BYTES: Final = 1 << 20
+RESPONSE_BYTES: Final = 50 << 20
+# Responses to keep ahead of the engine, over all partitions; at least two for each.
 READ_AHEAD: Final = 12
 
 
@@ -25,100 +46,125 @@ class Bounds(NamedTuple):
 
 class Inputs:
     def __init__(self, options: Options) -> None:
-        self._consumer = AIOKafkaConsumer(
-            **options,
-            enable_auto_commit=False,
-            auto_offset_reset="none",
-            isolation_level="read_committed",
-            fetch_max_wait_ms=FETCH_WAIT_MS,
-        )
+        self._client = AIOKafkaClient(**options)
+        self._surveyor = AIOKafkaConsumer(**options, isolation_level="read_committed")
         self.feeds: list[Feed] = []
-        self._paused: set[TopicPartition] = set()
-        self._last_heard: dict[TopicPartition, int | None] = {}
+        self._fetches: dict[int | None, asyncio.Task[None]] = {}
+        self._news = asyncio.Event()
         self._starved_since: dict[TopicPartition, float] = {}
 
     async def start(self) -> None:
-        await self._consumer.start()
+        await asyncio.gather(self._client.bootstrap(), self._surveyor.start())
 
     async def stop(self) -> None:
-        await self._consumer.stop()
+        self._drop_feeds()
+        await asyncio.gather(self._client.close(), self._surveyor.stop())
 
     async def survey(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, Bounds]:
         """Drop the feeds, and find where `partitions` begin and end."""
-        self.feeds, self._paused, self._starved_since = [], set(partitions), {}
-        self._consumer.assign(list(partitions))
-        for partition in partitions:
-            self._park(partition)
-        begins = await self._consumer.beginning_offsets(partitions)
-        ends = await self._consumer.end_offsets(partitions)
+        self._drop_feeds()
+        self._client.set_topics([partition.topic for partition in partitions])
+        begins = await self._surveyor.beginning_offsets(partitions)
+        ends = await self._surveyor.end_offsets(partitions)
         return {partition: Bounds(begins[partition], ends[partition]) for partition in partitions}
 
     async def peek(
         self, partition: TopicPartition, start: int, end: int, count: int
-    ) -> list[ConsumerRecord]:
+    ) -> list[Record]:
         """Up to `count` messages from `start` on. For use between `survey` and `follow`."""
-        consumer = self._consumer
-        records: list[ConsumerRecord] = []
-        consumer.seek(partition, start)
-        consumer.resume(partition)
+        feed = Feed(partition, Cursor(start), NEVER, fetched_to=start, end=end)
         async with asyncio.timeout(REQUEST_SECONDS):
-            while not records and await consumer.position(partition) < end:
-                fetched = await consumer.getmany(partition, timeout_ms=POLL_MS, max_records=count)
-                records = fetched.get(partition, [])
-        self._park(partition)
-        return records
+            while not feed.fetched and feed.fetched_to < end:
+                await self._fetch(self._client.cluster.leader_for_partition(partition), [feed])
+        return feed.fetched[0][:count] if feed.fetched else []
 
     def follow(self, feeds: Sequence[Feed]) -> None:
         self.feeds = list(feeds)
-        for feed in feeds:
-            self._consumer.seek(feed.partition, feed.fetched_to)
-        self._throttle()
 
     async def poll(self, *, wait: bool) -> None:
-        """Move what has been fetched into the feeds."""
-        consumer = self._consumer
-        self._throttle()
-        await asyncio.sleep(0)  # `getmany` never yields while it has data
-        try:
-            fetched = await consumer.getmany(timeout_ms=POLL_MS if wait else 0)
-        except UnicodeDecodeError:
-            raise BrokerError(
-                "an input message has a header whose name is not UTF-8, which the protocol "
-                "forbids; its batch cannot be read until it is deleted from the topic"
-            ) from None
+        """Keep the fetches going, and raise what they raised. May `wait` briefly for one to end."""
+        await asyncio.sleep(0)  # Replies go first, and a backlog must not starve the heartbeats.
+        self._start_fetches()
+        if wait and not self._news.is_set():
+            alarm = asyncio.get_running_loop().call_later(POLL_SECONDS, self._news.set)
+            await self._news.wait()
+            alarm.cancel()
+        self._news.clear()
         for feed in self.feeds:
-            partition = feed.partition
-            feed.end = max(feed.end, consumer.last_stable_offset(partition) or 0)
-            heard = consumer.last_poll_timestamp(partition)
-            if partition in self._paused:
-                feed.is_stale, self._last_heard[partition] = True, heard
-            elif feed.is_stale and heard != self._last_heard[partition]:
-                feed.is_stale = False
-            if records := fetched.get(partition):
-                feed.fetched.append(records)
-            if records or feed.fetched_to < feed.end:
-                position = await consumer.position(partition)
-                if position != feed.fetched_to:
-                    feed.fetched_to = position
-                    self._starved_since.pop(partition, None)
-                elif feed.is_starved:
-                    self._starved_since.setdefault(partition, time.monotonic())
-        self._throttle()
+            if feed.is_starved and feed.fetched_to < feed.end:
+                self._starved_since.setdefault(feed.partition, time.monotonic())
 
     def starved(self, seconds: float) -> list[TopicPartition]:
         """The partitions that the merge has awaited in vain for so long."""
         before = time.monotonic() - seconds
         return [partition for partition, since in self._starved_since.items() if since < before]
 
-    def _throttle(self) -> None:
-        """Pause the partitions that are far enough ahead, which bounds memory."""
-        depth = max(2, READ_AHEAD // max(1, len(self.feeds)))
-        full = {feed.partition for feed in self.feeds if len(feed.fetched) >= depth}
-        if full != self._paused:
-            self._consumer.pause(*full - self._paused)
-            self._consumer.resume(*self._paused - full)
-            self._paused = full
+    def _drop_feeds(self) -> None:
+        for fetch in self._fetches.values():
+            fetch.cancel()
+        self.feeds, self._fetches, self._starved_since = [], {}, {}
 
-    def _park(self, partition: TopicPartition) -> None:
-        self._consumer.pause(partition)
-        self._consumer.seek(partition, 0)  # drops what was fetched, which would block other fetches
+    def _start_fetches(self) -> None:
+        """Leave out the feeds that are far enough ahead, which bounds memory."""
+        for node in [node for node, fetch in self._fetches.items() if fetch.done()]:
+            self._fetches.pop(node).result()
+        depth, wanting = max(2, READ_AHEAD // max(1, len(self.feeds))), defaultdict(list)
+        for feed in self.feeds:
+            if len(feed.fetched) >= depth:
+                feed.is_stale = True
+            else:
+                wanting[self._client.cluster.leader_for_partition(feed.partition)].append(feed)
+        for node in wanting.keys() - self._fetches.keys():
+            self._fetches[node] = asyncio.create_task(self._fetch(node, wanting[node]))
+
+    async def _fetch(self, node: int | None, feeds: list[Feed]) -> None:
+        """Fetch once from the leader of `feeds`. If it is not, or is gone, look up who is."""
+        try:
+            if node is None or node < 0 or not await self._try_fetch(node, feeds):
+                self._client.force_metadata_update()
+                await asyncio.sleep(BACKOFF_SECONDS)
+        finally:
+            self._news.set()
+
+    async def _try_fetch(self, node: int, feeds: list[Feed]) -> bool:
+        random.shuffle(feeds)  # A response may fill up, so each must sometimes come first.
+        asked = {feed.partition: (feed, feed.fetched_to) for feed in feeds}
+        topics = defaultdict(list)
+        for (topic, number), (_, start) in asked.items():
+            topics[topic].append((number, start, PARTITION_BYTES))
+        request = FetchRequest(FETCH_WAIT_MS, 1, RESPONSE_BYTES, READ_COMMITTED, [*topics.items()])
+        try:
+            response = await self._client.send(node, request)
+        except KafkaError as error:
+            log.debug("cannot fetch from broker %d: %r", node, error)
+            return False
+        served = 0
+        for topic, partitions in response.topics:
+            for number, code, _, end, *details, data in partitions:
+                feed, start = asked[topic, number]
+                if code:
+                    _raise_if_lasting(code, feed)
+                    continue
+                served += 1
+                if feed.fetched_to == start:  # After a change of leader, two may have been asked.
+                    # From version 11 on, a preferred replica follows the aborted transactions.
+                    aborted = details[-2 if response.API_VERSION >= 11 else -1]
+                    self._receive(feed, *unpack(data or b"", start, aborted or ()), end)
+        return served == len(feeds)
+
+    def _receive(self, feed: Feed, records: list[Record], position: int, end: int) -> None:
+        if records:
+            feed.fetched.append(records)
+        if position > feed.fetched_to:
+            self._starved_since.pop(feed.partition, None)
+        feed.fetched_to, feed.end, feed.is_stale = position, max(feed.end, end), False
+
+
+def _raise_if_lasting(code: int, feed: Feed) -> None:
+    """Raise a partition's error if fetching again cannot mend it."""
+    error = for_code(code)
+    if error is OffsetOutOfRangeError:
+        raise OffsetOutOfRangeError({feed.partition: feed.fetched_to})
+    if error is TopicAuthorizationFailedError:
+        raise TopicAuthorizationFailedError(feed.partition.topic)
+    log.debug("cannot fetch %s: %s", feed.partition, error.__name__)

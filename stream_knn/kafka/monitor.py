@@ -102,7 +102,7 @@ class Monitor:
                 self.flagged += int(predictions.low_support.sum())
                 self.reasons.update(chain.from_iterable(predictions.reasons()))
         if result.failures:
-            self.dead_letters.update(failure.record.topic for failure in result.failures)
+            self.dead_letters.update(failure.partition.topic for failure in result.failures)
             self._complain(result.failures[0])
         return [query.timestamp for _, queries in result.answers for query in queries]
 
@@ -121,10 +121,9 @@ class Monitor:
     def _complain(self, failure: Failure) -> None:
         if time.monotonic() >= self._next_complaint:
             self._next_complaint = time.monotonic() + COMPLAINT_SECONDS
-            record = failure.record
             log.warning(
                 "dead letter from %s partition %d offset %d (%d so far): %s",
-                *(record.topic, record.partition, record.offset),
+                *(*failure.partition, failure.record.offset),
                 *(self.dead_letters.total(), failure.cause),
             )
 

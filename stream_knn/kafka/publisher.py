@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, zip_longest
 from typing import Any, Final, NamedTuple
 
@@ -25,8 +25,8 @@ from stream_knn.kafka.connection import (
     finish_within,
 )
 from stream_knn.kafka.partitioner import partitions_of
+from stream_knn.kafka.unpacking import Headers
 
-Headers = Sequence[tuple[str, bytes | None]]
 Message = tuple[bytes | None, bytes | None, Headers]  # key, value, headers
 Shrink = Callable[[str, Message], Message]
 

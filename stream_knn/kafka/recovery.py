@@ -110,7 +110,7 @@ class Recovery:
         start = max(bounds.begin, bounds.end + start) if start else bounds.begin
         if not (records := await self.inputs.peek(partition, start, bounds.end, _PEEK)):
             return np.empty(0)
-        batch = (await self.decoder.read(records))[0].batch
+        batch = (await self.decoder.read(partition, records))[0].batch
         times: Array = np.fmax(batch.time, np.where(batch.roles == QUERY, np.nan, batch.label_time))
         return np.compress(~np.isnan(times), times)
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from aiokafka import ConsumerRecord
-
 from stream_knn.config import Config
 from stream_knn.kafka.connection import BrokerError
 from stream_knn.kafka.feed import Failure
 from stream_knn.kafka.publisher import Message
+from stream_knn.kafka.unpacking import Record
 from stream_knn.prediction import Predictions
 from stream_knn.records.messages import encoder
 
@@ -21,7 +20,7 @@ class Answers(NamedTuple):
     """One shard's predictions for one step, and the query behind each."""
 
     predictions: Predictions
-    queries: list[ConsumerRecord]
+    queries: list[Record]
 
 
 class Replies:
@@ -37,7 +36,7 @@ class Replies:
             for predictions, queries in answers
             for each, query in zip(predictions.to_list(), queries, strict=True)
         ]
-        for query, cause, id, is_query in failures:
+        for _, query, cause, id, is_query in failures:
             if is_query and id is not None:
                 key = id.encode() if query.key is None else query.key
                 replies.append((key, encode({"id": id, "error": cause}), query.headers))
@@ -66,7 +65,7 @@ class Replies:
 def _dead_letter(failure: Failure) -> Message:
     record = failure.record
     cause = failure.cause.encode(errors="backslashreplace")[:MAX_CAUSE_BYTES]
-    place = (str(each).encode() for each in (record.topic, record.partition, record.offset))
+    place = (str(each).encode() for each in (*failure.partition, record.offset))
     theirs = [each for each in record.headers if each[0] not in (*_OWN_HEADERS, _TRUNCATED)]
     return record.key, record.value, [*theirs, *zip(_OWN_HEADERS, (cause, *place), strict=True)]
 

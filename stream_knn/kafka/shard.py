@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from aiokafka import TopicPartition
 
-from stream_knn.batch import ASK, FORGET, HOLD, OUTCOME, QUERY
+from stream_knn.batch import ASK, FORGET, HOLD, OUTCOME, QUERY, Rejection
 from stream_knn.config import Config
 from stream_knn.engine import Engine
 from stream_knn.errors import ConfigError
@@ -78,9 +78,7 @@ class Shard:
         rows = Rows.merge(parts)
         self.has_forgotten = self.has_forgotten or bool(rows.batch.roles.max() == FORGET)
         predictions = self.engine.process(rows.batch)
-        refused = [
-            failure_of(rows, row, cause) for row, cause in predictions.refused if rows.owed[row]
-        ]
+        refused = _failures(step, rows, predictions.refused) if predictions.refused else []
         if not len(predictions):
             return None, refused
         return Answers(predictions, rows.records[predictions.rows].tolist()), refused
@@ -120,6 +118,16 @@ class Shard:
                 topic,
                 spell_time(begins),
             )
+
+
+def _failures(step: Sequence[Piece], rows: Rows, refused: list[Rejection]) -> list[Failure]:
+    """The refused rows that this worker owes a dead letter."""
+    homes = {id(each): p.partition for p in step if p.rows is not None for each in p.rows.records}
+    return [
+        failure_of(homes[id(rows.records[row])], rows, row, cause)
+        for row, cause in refused
+        if rows.owed[row]
+    ]
 
 
 def spell_time(seconds: float) -> str:

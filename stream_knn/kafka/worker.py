@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
+import numpy as np
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError, KafkaTimeoutError, OffsetOutOfRangeError
 
+from stream_knn.batch import QUERY, Batch
 from stream_knn.config import Config
 from stream_knn.engine import COMPILING, warm_up
 from stream_knn.kafka.claims import Claims
@@ -26,7 +28,7 @@ from stream_knn.kafka.connection import (
     reach,
 )
 from stream_knn.kafka.decoding import Decoder
-from stream_knn.kafka.feed import NEVER, Cursor
+from stream_knn.kafka.feed import NEVER, Cursor, merge_order
 from stream_knn.kafka.group import Group
 from stream_knn.kafka.health import PATIENCE_SECONDS, Health
 from stream_knn.kafka.inputs import Inputs
@@ -233,6 +235,7 @@ class Worker:
 def _load_kernels(config: Config) -> None:
     warm_up(lambda: log.info(COMPILING), config)
     partitions_of([b""], 1)
+    merge_order(Batch.blank(config, 0, QUERY), np.empty(0))
 
 
 def _is_passing(error: KafkaError) -> bool:

@@ -33,5 +33,7 @@ def has_label(batch: Batch) -> Array:
 
 def name_unnamed(batch: Batch, default_id: Callable[[int], str], first: int = 0) -> None:
     """Give each record that has no id one made from its row, counting from `first`."""
-    rows = np.flatnonzero(is_blank(batch.ids))
-    batch.ids[rows] = np.fromiter(map(default_id, (first + rows).tolist()), object, len(rows))
+    if not all(batch.ids.tolist()):
+        rows = np.flatnonzero(is_blank(batch.ids))
+        names = map(default_id, (first + rows).tolist())
+        batch.ids[rows] = np.fromiter(names, object, len(rows))

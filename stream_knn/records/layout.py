@@ -3,7 +3,7 @@
 Messages, files, tables and single records all become batches here.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import nan
 from typing import Any, Final, NamedTuple
 
@@ -176,19 +176,31 @@ class Layout:
             else reading.rule.blank
             for reading in self.readings
         ]
-        learns = (roles == SAMPLE) | (roles == OUTCOME)
-        if stamps is not None:  # Not for forgets: today's tombstone must not age a backlog.
-            asks = roles <= ASK
-            timeless = np.isnan(read[TIME]) & (asks | np.isnan(read[LABEL_TIME]))
-            read[TIME] = np.where(timeless & asks, stamps, read[TIME])
-            read[LABEL_TIME] = np.where(timeless & learns, stamps, read[LABEL_TIME])
+        if stamps is not None:
+            _stamp(read, roles, stamps, np.where)
         batch = Batch.blank(self.config, len(roles), QUERY)
         batch.roles[:] = roles
         self._fill(batch, slice(None), read, self._direct)
         if present & {SAMPLE, OUTCOME}:
-            for row in np.flatnonzero(learns & ~has_label(batch)).tolist():
+            for row in np.flatnonzero(_learns(roles) & ~has_label(batch)).tolist():
                 faults.setdefault(row, self.no_label)
         return batch, faults
+
+    def convert_few(
+        self, columns: Mapping[str, Column], roles: Array, now: Array, stamps: Array
+    ) -> tuple[Batch, Faults]:
+        """`convert`, a record at a time, which is quicker for a few that have no fault."""
+        batch = Batch.blank(self.config, len(roles), QUERY)
+        batch.roles[:] = roles
+        for row, role in enumerate(roles.tolist()):
+            if (plan := self._singles.get(role)) is not None:
+                record = {field: column[row] for field, column in columns.items()}
+                read = plan.read(record, now.item(row) + MAX_AHEAD, batch.values, row)
+                if read is None:
+                    return self.convert(columns, roles, now, stamps)
+                _stamp(read, role, stamps.item(row), _choose)
+                self._fill(batch, row, read, plan.direct)
+        return batch, {}
 
     def skip_unlabeled(self, batch: Batch, faults: Faults) -> None:
         """In a table of items, one that has no outcome yet is no fault: give it the role SKIP."""
@@ -249,6 +261,22 @@ class Layout:
         batch.roles[row] = role
         self._fill(batch, row, read, plan.direct)
         return None
+
+
+def _learns(roles: Any) -> Any:
+    return (roles == SAMPLE) | (roles == OUTCOME)
+
+
+def _choose(condition: bool, chosen: float, other: float) -> float:
+    return chosen if condition else other
+
+
+def _stamp(read: list[Any], roles: Any, stamps: Any, where: Callable[..., Any]) -> None:
+    """Give records with no time their stamps. Not forgets: a tombstone must not age a backlog."""
+    time, label_time, asks = read[TIME], read[LABEL_TIME], roles <= ASK
+    timeless = (time != time) & (asks | (label_time != label_time))
+    read[TIME] = where(timeless & asks, stamps, time)
+    read[LABEL_TIME] = where(timeless & _learns(roles), stamps, label_time)
 
 
 def _read_column(

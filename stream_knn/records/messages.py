@@ -28,6 +28,8 @@ from stream_knn.records.values import Column, Faults
 __all__ = ["Decoded", "MessageReader", "RegistryUnavailable", "Rejected", "decoder", "encoder"]
 
 _FORMAT_NAMES: Final = {"json": "JSON", "msgpack": "MessagePack", "avro": "Avro"}
+# A NumPy call for each field costs about as much as reading this many messages one by one.
+_FEW: Final = 12
 
 
 class Rejected(NamedTuple):
@@ -64,7 +66,7 @@ class MessageReader:
     def read(
         self,
         values: Sequence[bytes | None],
-        keys: Sequence[bytes | None],
+        key_of: Callable[[int], bytes | None],
         timestamps: Array,
         roles: frozenset[int],
         default_id: Callable[[int], str],
@@ -82,19 +84,21 @@ class MessageReader:
             debezium.adjust_roles(assigned, columns[debezium.OPERATION], keyed)
         elif None in values:
             assigned[[value is None for value in values]] = SKIP if roles == {QUERY} else FORGET
-        assigned[list(undecoded)] = SKIP
-        self._take_ids_from_keys(columns, keys, assigned)
+        if undecoded:
+            assigned[list(undecoded)] = SKIP
+        self._take_ids_from_keys(columns, key_of, assigned)
         # A timestamp that is absent, or itself in the future, gives way to the wall clock.
         stamps = np.where((timestamps >= 0) & (timestamps <= now + MAX_AHEAD), timestamps, now)
-        batch, faults = self._layout.convert(columns, assigned, np.minimum(stamps, now), stamps)
+        convert = self._layout.convert_few if len(values) <= _FEW else self._layout.convert
+        batch, faults = convert(columns, assigned, np.minimum(stamps, now), stamps)
         rejected = [
             Rejected(at, cause, batch.ids[at], bool(assigned[at] == QUERY) or roles == {QUERY})
             for at, cause in sorted((faults | undecoded).items())
         ]
         name_unnamed(batch, default_id)
-        usable = assigned != SKIP
-        usable[list(faults)] = False
-        positions = np.flatnonzero(usable)
+        if faults:
+            assigned[list(faults)] = SKIP
+        positions = (assigned != SKIP).nonzero()[0]
         if len(positions) < len(values):
             batch = batch.take(positions)
         return Decoded(batch, positions, rejected, len(values) - len(positions) - len(rejected))
@@ -103,6 +107,10 @@ class MessageReader:
         """For each message, its values at `_keys`."""
         rows = []
         decode, astuple = self._decode_struct, msgspec.structs.astuple
+        sound: Sequence[Any] = values  # A tombstone raises TypeError.
+        with suppress(*UNDECODABLE):
+            if decode is not None and max(map(len, sound)) <= MAX_MESSAGE_BYTES:
+                return [astuple(decode(value)) for value in sound]
         for position, value in enumerate(values):
             if value is None:
                 rows.append(self._absent)
@@ -140,14 +148,14 @@ class MessageReader:
         return columns
 
     def _take_ids_from_keys(
-        self, columns: dict[str, Column], keys: Sequence[bytes | None], roles: Array
+        self, columns: dict[str, Column], key_of: Callable[[int], bytes | None], roles: Array
     ) -> None:
         """Tombstones, and deletes that show no row, have their id only in the key."""
-        forgets = np.flatnonzero(roles == FORGET).tolist()
+        forgets = (roles == FORGET).nonzero()[0].tolist()
         if forgets:
             ids = columns[self._id_field] = list(columns.get(self._id_field, [None] * len(roles)))
             for position in forgets:
-                if ids[position] is None and (key := keys[position]) is not None:
+                if ids[position] is None and (key := key_of(position)) is not None:
                     with suppress(*UNDECODABLE):
                         ids[position] = self._key_id(key)
 

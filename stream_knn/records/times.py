@@ -13,7 +13,7 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.errors import ConfigError, UserError
-from stream_knn.records.values import UNREADABLE, Column, Rule, as_list, show
+from stream_knn.records.values import UNREADABLE, Column, Rule, as_floats, as_list, show
 
 DAY: Final = 86400.0
 _EPOCH: Final = datetime(1970, 1, 1)
@@ -170,7 +170,7 @@ class Time(Rule):
         """Numbers that are all in one unit, which their two extremes then show."""
         if self._days or not set(map(type, column)) <= {int, float, type(None)}:
             raise TypeError
-        numbers = self._array(list(column))
+        numbers = as_floats(column)
         ends = [np.fmin.reduce(numbers), np.fmax.reduce(numbers)]
         seconds = [self._from_epoch(end) for end in ends]
         for ticks in _TICKS.values():

@@ -6,9 +6,12 @@ raises where it cannot.
 
 import re
 import reprlib
+import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from decimal import Decimal
+from itertools import starmap
 from math import nan
 from typing import Any, Final
 from uuid import UUID
@@ -46,6 +49,16 @@ def as_list(column: Column) -> Sequence[Any]:
         return column
     plain: list[Any] = (column.astype("M8[us]") if column.dtype.kind == "M" else column).tolist()
     return plain
+
+
+def as_floats(column: Sequence[Any]) -> Array:
+    """Each value as `float` reads it, and None as NaN."""
+    read = np.empty(len(column))
+    try:  # Twice as quick as NumPy, but for numbers alone.
+        struct.Struct(f"{len(column)}d").pack_into(read.data, 0, *column)
+    except struct.error:
+        return np.fromiter(column, np.float64, len(column))
+    return read
 
 
 class Rule:
@@ -109,7 +122,7 @@ class Number(Rule):
         if isinstance(column, np.ndarray) and column.dtype.kind in "fiub" and column.ndim == 1:
             read = column.astype(np.float64, copy=False)
         else:
-            read = np.fromiter(as_list(column), np.float64, len(column))
+            read = as_floats(as_list(column))
         if np.count_nonzero(np.abs(read) > self._bound):
             raise ValueError
         return read
@@ -119,7 +132,7 @@ class Vector(Rule):
     """A list of numbers, or in a text file its JSON. One with a gap is missing as a whole."""
 
     def __init__(self, size: int) -> None:
-        self.blank = np.full(size, nan)
+        self.blank, self._pack = np.full(size, nan), struct.Struct(f"{size}d").pack
 
     def one(self, value: Any) -> Any:
         if isinstance(value, str) and value.lstrip().startswith("["):
@@ -138,10 +151,15 @@ class Vector(Rule):
         return self.blank if np.isnan(vector.sum()) else vector
 
     def _quick(self, column: Column) -> Array:
+        read = None
         if isinstance(column, np.ndarray) and column.shape[1:] == self.blank.shape:
             read = column.astype(np.float64)
-            if (np.abs(read) <= MAX_MAGNITUDE).all():
-                return read
+        elif set(map(type, column)) == {list}:
+            with suppress(struct.error):
+                packed = bytearray().join(starmap(self._pack, column))
+                read = np.frombuffer(packed).reshape(len(column), -1)
+        if read is not None and (np.abs(read) <= MAX_MAGNITUDE).all():
+            return read
         return self._array(list(map(self.one, column)))
 
     def _array(self, entries: list[Any]) -> Array:

@@ -102,13 +102,20 @@ async def test_blocked_output_stops_the_reading_and_commits_nothing(service):
 
 
 @pytest.mark.skipif(not shutil.which("kcat"), reason="needs kcat")
-async def test_a_header_that_breaks_the_protocol_ends_the_worker_with_the_cause(service):
-    line = service(LINE)
-    kcat = ["kcat", "-P", "-b", line.client.address, "-t", line.topics.queries, "-H", b"\xff=1"]
-    subprocess.run(kcat, input=b"query", check=True)
-    with pytest.raises(BrokerError, match="header whose name is not UTF-8"):
-        async with line.worker():
-            await line.until(lambda: False)
+@pytest.mark.parametrize("codec", ["none", "gzip"])
+async def test_a_header_whose_name_is_not_utf8_stops_nothing(service, codec):
+    line = service(LINE | {"kafka": {"format": "json"}})
+    kcat = ["kcat", "-P", "-b", line.client.address, "-t", line.topics.queries, "-z", codec]
+    lines = b"".join(b'{"id": "q%d", "x": 1}\n' % number for number in range(20)) + b"unusable\n"
+    line.send("queries", [b'{"id": "before", "x": 1}'])
+    subprocess.run([*kcat, "-H", b"a\xff=1", "-H", "trace=2"], input=lines, check=True)
+    line.send("queries", [b'{"id": "after", "x": 1}'])
+    async with line.worker():
+        await line.answers(["before", *(f"q{number}" for number in range(20)), "after"])
+        await line.until(lambda: line.read("dead_letters").messages)
+    mended = [("a\ufffd", b"1"), ("trace", b"2")]
+    assert [each.headers() or [] for each in line.read().messages] == [[], *[mended] * 20, []]
+    assert line.read("dead_letters").messages[0].headers()[:2] == mended
 
 
 async def test_a_full_disk_stops_no_answer_and_fails_the_stop(service, monkeypatch, caplog):

@@ -40,7 +40,7 @@ def read(config, records, roles=(SAMPLE,), keys=None, stamp=NOW):
     values = [each if each is None or isinstance(each, bytes) else pack(each) for each in records]
     return MessageReader(config).read(
         values,
-        keys or [None] * len(values),
+        (keys or [None] * len(values)).__getitem__,
         np.full(len(values), float(stamp)),
         frozenset(roles),
         "t:0:{}".format,
