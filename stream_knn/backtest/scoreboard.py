@@ -22,6 +22,7 @@ from stream_knn.prediction import Predictions
 # The points of a chart over time, and the fewest queries behind one.
 MAX_PERIODS: Final = 50
 _PERIOD_QUERIES: Final = 50
+_SHORT_RUN: Final = 16  # Shorter runs are quicker to add up query by query.
 # The rows of a tally: queries, flagged queries, then `MEASURES` for each target.
 QUERIES, FLAGGED, _TARGETS = range(3)
 
@@ -33,6 +34,11 @@ class Tally:
         self.sums = np.zeros((_TARGETS + targets * MEASURES, groups))
 
     def add(self, groups: Array, measures: Array) -> None:
+        if len(groups):  # Periods and flags come in long runs, which are quick to sum.
+            starts = np.flatnonzero(np.concatenate([[True], groups[1:] != groups[:-1]]))
+            if len(starts) < len(groups) // _SHORT_RUN:
+                groups, measures = groups[starts], np.add.reduceat(measures, starts, axis=1)
+        groups = groups.astype(np.intp)
         for sums, measure in zip(self.sums, measures, strict=True):
             sums += np.bincount(groups, measure, len(sums))
 

@@ -1,14 +1,19 @@
 """The `stream-knn` command. Heavy imports stay inside the commands, so that help is instant."""
 
+import atexit
+import gc
 import logging
 import sys
-from typing import Any, NoReturn
+from typing import Any, Final, NoReturn
 
 import typer
 
 from stream_knn.cli import offline, online
 from stream_knn.cli.logs import logs_are_json, printable, set_up_logging
 from stream_knn.errors import UserError
+
+# Modules, rows and messages are many and make few cycles, so collecting often only rescans them.
+GC_THRESHOLD: Final = 200_000
 
 app = typer.Typer(
     help="Streaming nearest-neighbor predictions for Kafka pipelines.",
@@ -23,6 +28,8 @@ for command in _COMMANDS:
 
 
 def main() -> None:
+    gc.set_threshold(GC_THRESHOLD)
+    atexit.register(gc.freeze)  # The last collections would take a quarter of a short run.
     set_up_logging()
     try:
         app(prog_name="stream-knn")

@@ -21,8 +21,6 @@ STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
 # The engine's thread needs the GIL briefly between kernels, some hundred times in a large step.
 # By default it waits 5 ms each time.
 SWITCH_SECONDS: Final = 0.00002
-# Messages in flight are many and hold no cycles, so collecting often only rescans them.
-GC_THRESHOLD: Final = 200_000
 
 
 def quit_on_signals() -> None:
@@ -60,7 +58,6 @@ def run_worker(config: "Config", settings: "Settings", http: tuple[str, int] | N
 
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()
-    gc.set_threshold(GC_THRESHOLD)
     connection.run(serve_until_stopped())
     # Everything is saved. Python would now wait for a thread that may still be compiling.
     logging.shutdown()

@@ -61,7 +61,10 @@ class Sorter:
 
     def _sort_held(self) -> Rows:
         held, self._held, self._held_bytes = self._held, [], 0
-        order = np.argsort(np.concatenate([rows[0] for rows in held]), kind="stable")
+        keys = np.concatenate([rows[0] for rows in held])
+        order = np.argsort(keys, kind="stable")
+        if self._spill is None and len(held) == 1 and (order[1:] > order[:-1]).all():
+            return held[0]  # as for a file with no times
         return [np.concatenate(parts).take(order, axis=0) for parts in zip(*held, strict=True)]
 
     def _write_run(self) -> None:

@@ -38,7 +38,7 @@ class Delimited:
         if header is None:
             raise UserError(f"{path}: the file is empty")
         self._header, self.names = header, header.names
-        self._loose_quotes = f'{header.separator} "' in text
+        self._loose_quotes = '"' in text and f'{header.separator} "' in text
         self._bare = len(start) < _SAMPLE_BYTES and len(start.splitlines()) <= header.lines
 
     def present(self, fields: Collection[str]) -> set[str]:

@@ -106,7 +106,7 @@ class FileReader:
             self.rejections.add(first + position, cause)
         # Beside real ids, a plain row number might be one of them.
         has_ids = self.layout.readings[ID].field in self.fields
-        name_unnamed(batch, "#{}".format if has_ids else str, first)
+        name_unnamed(batch, "#{}".format if has_ids else repr, first)
         usable = batch.roles != SKIP
         usable[list(faults)] = False
         positions = np.flatnonzero(usable)
