@@ -4,6 +4,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,9 +13,10 @@ import psutil
 from pyarrow import csv
 
 from stream_knn.engine import warm_up
+from stream_knn.records.codecs import encoder
 from tests.brokers.apache import ApacheKafka
 from tests.brokers.client import Client
-from tests.brokers.service import environment
+from tests.brokers.service import Service, environment
 
 OURS = "stream_knn"
 WINDOW = 50_000
@@ -27,6 +29,7 @@ FLIGHTS = {
     "targets": {"late": "class"},
     "window": {"size": WINDOW},
 }
+TEXTBOOK = FLIGHTS | {"model": {"adaptive": False, "k": 10, "scale": "none"}}
 START = 1_600_000_000
 
 
@@ -74,3 +77,32 @@ def contender(name, service, *options):
     finally:
         process.kill()
         process.wait()
+
+
+def send_backlog(service, pairs):
+    """Publish queries and their samples, with times that interleave them."""
+    encode, queries, samples = encoder(service.config), [], []
+    for moment, (query, sample) in enumerate(pairs, START):
+        queries.append((query["id"], encode(query | {"time": moment})))
+        samples.append((query["id"], encode(sample | {"time": moment, "label_time": moment + 1})))
+    service.send("queries", queries)
+    service.send("samples", samples)
+
+
+def work_off(name, backlog, span):
+    """A new contender's events a second on a backlog, between two counts of predictions."""
+    client, marks = backlog.client, []
+    with Service(client, backlog.folder, backlog.table, create=False) as service:
+        inputs = {"samples": backlog.topics.samples, "queries": backlog.topics.queries}
+        service.configure(kafka=service.table["kafka"] | {"topics": inputs})
+        client.create([service.topics.predictions, service.topics.dead_letters])
+        predictions = client.reader(service.topics.predictions, None)
+        with contender(name, service) as process:
+            for goal in span:
+                while (count := predictions.size()) < goal:
+                    assert process.poll() is None
+                    time.sleep(0.01)
+                marks.append((count, time.perf_counter(), cpu_seconds(process)))
+        predictions.close()
+    count, wall, cpu = (end - begin for begin, end in zip(*marks, strict=True))
+    return {"wall": 2 * count / wall, "cpu": 2 * count / cpu}

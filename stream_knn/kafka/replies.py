@@ -1,6 +1,7 @@
 """What the worker writes: predictions, error replies and dead letters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Final, NamedTuple
 
 from stream_knn.config import Config
@@ -8,10 +9,11 @@ from stream_knn.kafka.connection import BrokerError
 from stream_knn.kafka.feed import Failure
 from stream_knn.kafka.publisher import Message
 from stream_knn.kafka.unpacking import Record
-from stream_knn.prediction import Predictions
+from stream_knn.prediction import Prediction, Predictions
 from stream_knn.records.messages import encoder
 
 MAX_CAUSE_BYTES: Final = 1000
+_AT_ONCE: Final = 256  # predictions to build, so that they are still in cache when encoded
 _OWN_HEADERS: Final = ("cause", "topic", "partition", "offset")
 _TRUNCATED: Final = "truncated"  # a header with the length that the value had
 
@@ -34,7 +36,7 @@ class Replies:
         replies: list[Message] = [
             (each.id.encode() if query.key is None else query.key, encode(each), query.headers)
             for predictions, queries in answers
-            for each, query in zip(predictions.to_list(), queries, strict=True)
+            for each, query in zip(_in_turn(predictions), queries, strict=True)
         ]
         for _, query, cause, id, is_query in failures:
             if is_query and id is not None:
@@ -60,6 +62,13 @@ class Replies:
             f"{topic} refuses a message of {len(value or b''):,} bytes; "
             "raise the topic's max.message.bytes"
         )
+
+
+def _in_turn(predictions: Predictions) -> Iterable[Prediction]:
+    if len(predictions) <= _AT_ONCE:
+        return predictions.to_list()
+    parts = (slice(at, at + _AT_ONCE) for at in range(0, len(predictions), _AT_ONCE))
+    return chain.from_iterable(predictions.take(part).to_list() for part in parts)
 
 
 def _dead_letter(failure: Failure) -> Message:
