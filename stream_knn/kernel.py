@@ -9,12 +9,17 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Final, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 from xxhash import xxh3_64_hexdigest
+
+from stream_knn.collector import collector_paused
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -55,7 +60,9 @@ def kernel(function: F) -> F:
         digest = _digest(id(arguments), ndarray)
         if digest not in entries:
             signature = tuple(map(compiled.typeof_pyval, arguments))
-            entries[digest] = compiled.compile(signature) if _is_plain(arguments) else compiled
+            with collector_paused():
+                entry = compiled.compile(signature)
+            entries[digest] = entry if _is_plain(arguments) else compiled
         return entries[digest](*arguments)
 
     vars(call)["_numba_type_"] = numba.typeof(compiled)  # so that kernels can call it too
@@ -96,8 +103,26 @@ def inline(function: F) -> F:
     return _helper(function, forceinline=True)
 
 
+class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """A helper's code runs only as linked into kernels, so it needs no machine code of its own."""
+
+    codegen = SimpleNamespace(set_env=lambda *_: None)
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _HelperCompiler(Compiler):  # type: ignore[misc]
+    def define_pipelines(self) -> Any:
+        codegen = self.state.targetctx.codegen()
+        self.state.library = _HelperLibrary(codegen, self.state.func_id.func_qualname)
+        return super().define_pipelines()
+
+
 def _helper(function: F, **options: object) -> F:
-    compiled = numba.njit(function, no_cpython_wrapper=True, **options, **_OPTIONS)
+    compiled = numba.njit(
+        function, no_cpython_wrapper=True, pipeline_class=_HelperCompiler, **options, **_OPTIONS
+    )
     # Left alone, Numba compiles the function again for each constant that it is called with.
     resolve = compiled.get_call_template
     compiled.get_call_template = lambda types, named: resolve(

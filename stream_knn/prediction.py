@@ -1,6 +1,5 @@
 """What the engine answers: `Predictions` as columns, and one `Prediction` as users see it."""
 
-import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
@@ -10,6 +9,7 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 
 from stream_knn.batch import Array, Rejection
+from stream_knn.collector import collector_paused
 
 # Columns of `Predictions.flags`. One for each feature follows, set to MISSING or UNSEEN.
 TOO_FEW: Final = 0
@@ -192,14 +192,10 @@ class Predictions:
         )
 
     def to_list(self) -> list[Prediction]:
-        if len(self.rows) < _COLLECTED_AFTER or not gc.isenabled():
+        if len(self.rows) < _COLLECTED_AFTER:
             return self._build()
-        # Left on, the collector would search these for cycles again and again, and then the heap.
-        gc.disable()
-        try:
+        with collector_paused():
             return self._build()
-        finally:
-            gc.enable()
 
     def _build(self) -> list[Prediction]:
         predictions, adaptive, short = [], self.adaptive, []

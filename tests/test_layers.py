@@ -5,8 +5,19 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "stream_knn"
 LAYERS = [
-    *("errors", "kernel", "lanes", "config", "batch", "prediction", "features", "index", "engine"),
-    *("records", "snapshot", "state_folder", "model", "river", "kafka", "backtest", "cli"),
+    *("errors", "collector", "kernel", "lanes", "config", "batch", "prediction", "features"),
+    *(
+        "index",
+        "engine",
+        "records",
+        "snapshot",
+        "state_folder",
+        "model",
+        "river",
+        "kafka",
+        "backtest",
+        "cli",
+    ),
     *("__init__", "__main__"),
 ]
 
