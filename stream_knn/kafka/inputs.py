@@ -36,7 +36,7 @@ BACKOFF_SECONDS: Final = 0.1
 PARTITION_BYTES: Final = 1 << 20
 RESPONSE_BYTES: Final = 50 << 20
 # Responses to keep ahead of the engine, over all partitions; at least two for each.
-READ_AHEAD: Final = 12
+READ_AHEAD: Final = 6
 
 
 class Bounds(NamedTuple):

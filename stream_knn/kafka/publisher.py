@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from typing import Any, Final, NamedTuple
 
 from aiokafka import AIOKafkaProducer
@@ -176,11 +176,12 @@ class Publisher:
 
 
 def _weight(messages: list[Message]) -> int:
-    if not messages:
-        return 0
-    keys, values, headers = zip(*messages, strict=True)
-    parts = chain(keys, values, chain.from_iterable(chain.from_iterable(headers)))
-    return _MESSAGE_BYTES * len(messages) + sum(map(len, filter(None, parts)))
+    weight = _MESSAGE_BYTES * len(messages)
+    for key, value, headers in messages:
+        weight += len(key or b"") + len(value or b"")
+        if headers:
+            weight += sum(len(name) + len(content or b"") for name, content in headers)
+    return weight
 
 
 def _by_partition(messages: list[Message], count: int) -> list[tuple[int, list[Message]]]:
