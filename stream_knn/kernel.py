@@ -52,18 +52,19 @@ def kernel(function: F) -> F:
     Numba spells out the name and fields of every named tuple on every call, which takes longer
     than a kernel needs for a few rows. So the machine code is looked up by a digest of the types.
     """
-    compiled, ndarray = _cached(function, nogil=True), id(np.ndarray)
+    compiled, ndarray, digest_of = _cached(function, nogil=True), id(np.ndarray), _digest
     entries: dict[int, Callable[..., Any]] = {}
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        digest = _digest(id(arguments), ndarray)
-        if digest not in entries:
-            signature = tuple(map(compiled.typeof_pyval, arguments))
+        nonlocal digest_of
+        entry = entries.get(digest := digest_of(id(arguments), ndarray))
+        if entry is None:
             with collector_paused():
-                entry = compiled.compile(signature)
+                entry = compiled.compile(tuple(map(compiled.typeof_pyval, arguments)))
             entries[digest] = entry if _is_plain(arguments) else compiled
-        return entries[digest](*arguments)
+            digest_of = _digest.compile((types.intp, types.intp))
+        return entry(*arguments)
 
     vars(call)["_numba_type_"] = numba.typeof(compiled)  # so that kernels can call it too
     return cast(F, call)

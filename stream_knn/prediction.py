@@ -119,15 +119,19 @@ class TargetColumns:
         return TargetColumns(self.classes, self.figures[rows], self.neighbor_labels[rows])
 
     def labels(self, column: Array) -> list[Any]:
-        """A column of values or labels as (nested) lists of str, float and None."""
-        if column.dtype.kind == "i":
-            column = self._names[column]
-        elif self.classes is not None:  # fmin turns NaN into the position after the last class
+        """A float column of values or labels as (nested) lists of str, float and None."""
+        if self.classes is not None:  # fmin turns NaN into the position after the last class
             column = self._names[np.fmin(column, len(self.classes)).astype(np.intp)]
         elif np.count_nonzero(absent := np.isnan(column)):
             column = np.where(absent, np.array(None), column)
         plain: list[Any] = column.tolist()
         return plain
+
+    def listed_labels(self) -> list[list[Any]]:
+        if self.classes is None:
+            return self.labels(self.neighbor_labels)
+        listed: list[list[Any]] = self._names[self.neighbor_labels].tolist()
+        return listed
 
     def estimates(self, adaptive: bool) -> list[Estimate]:
         estimates, classes = [], self.classes
@@ -211,7 +215,7 @@ class Predictions:
             support = support if support == support else None
             predictions.append(Prediction(id, {}, neighbors, False, [], support, window))
         for name, columns in self.targets.items():
-            estimates, labels = columns.estimates(adaptive), columns.labels(columns.neighbor_labels)
+            estimates, labels = columns.estimates(adaptive), columns.listed_labels()
             for row, each in enumerate(predictions):
                 each.targets[name], each.neighbors.labels[name] = estimates[row], labels[row]
         for neighbors, found in short:

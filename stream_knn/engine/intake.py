@@ -55,8 +55,18 @@ class Intake:
         marks, times, scalars, vectors, labels = self.events
         self._layout.encode(batch.values, scalars, vectors)
         self._pack_hashes(*hash_ids(batch.ids))
-        given = batch.roles, batch.time, batch.label_time, self._numbers, self._labels
-        return _stamp(*given, clock, marks, times, labels, answered)
+        return _stamp(
+            batch.roles,
+            batch.time,
+            batch.label_time,
+            self._numbers,
+            self._labels,
+            clock,
+            marks,
+            times,
+            labels,
+            answered,
+        )
 
 
 @kernel

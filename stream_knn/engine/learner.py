@@ -31,8 +31,10 @@ from stream_knn.index.window import ALIVE, DIED, HI, KEY, LEARNED_AT, LIVE, SCOR
 # changes more slowly, and waits four times as long.
 RESCALE_EVERY = 1024
 SCALE_ROWS = 2048
-# A window begins with room for this many values: moving costs time, and each key has a window.
+# A window moves whenever it runs out of room. It begins with room for few values, since each key
+# has one, and later keeps a quarter spare, as long as that is little memory.
 _FIRST_VALUES = 512
+_SPARE_VALUES = 200_000
 
 
 class Learner:
@@ -76,8 +78,12 @@ class Learner:
             )
             if added:
                 end = self.tally.item(HI) - rows.base
-                added_ids = self._amended_ids(ids, added) if amends else ids[sources[:added]]
-                window.ids[end - added : end] = added_ids
+                if amends:
+                    window.ids[end - added : end] = self._amended_ids(ids, added)
+                elif added == 1:  # as in single calls, and with many keys: slices cost more
+                    window.ids[end - 1] = ids[sources.item(0)]
+                else:
+                    window.ids[end - added : end] = ids[sources[:added]]
             if count:
                 self.index.search(probes, count)
                 if reason == ledger.AUDIT:
@@ -120,8 +126,9 @@ class Learner:
         self.estimator.estimate(rows, count, self._books.debuts, answers)
 
     def _make_room(self) -> None:
-        spare = self.window.hi + 8 + _FIRST_VALUES // self.plan.config.width
-        self.window.reserve(min(2 * CUT_EVERY, spare))
+        live, width = self.window.live, self.plan.config.width
+        least = min(2 * CUT_EVERY, live + 8 + _FIRST_VALUES // width)
+        self.window.reserve(max(least, min(live // 4, _SPARE_VALUES // width)))
         entries = int(self.tally[books.ENTRIES]) + 1 + len(self._books.features)
         if entries > LOAD * len(self._books.table):
             table = new_table(entries)

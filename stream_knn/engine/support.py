@@ -26,10 +26,10 @@ NEAREST: Final = 10  # the neighbors that remoteness averages over, and that ada
 
 @inline
 def _count_as_remote(reference: Array, remoteness: np.float32) -> int:
-    count = 0
+    count = np.int32(0)  # as wide as a value, so that the loop runs on whole vectors
     for at in range(len(reference)):
-        count += reference[at] >= remoteness
-    return count
+        count = np.int32(count + (reference[at] >= remoteness))
+    return int(count)
 
 
 @inline
