@@ -17,6 +17,8 @@ from stream_knn.kernel import kernel
 
 # A model and an event share one integer, which sorts by both.
 _EVENT_BITS: Final = 32
+# A rebuild visits every model, however few samples it holds, so many models make it rarer.
+_SPARE_A_MODEL: Final = 16
 
 
 class Directory:
@@ -40,7 +42,8 @@ class Directory:
     def _rebuild(self, spare: int) -> None:
         keys = list(self._live_keys())
         models = np.repeat(np.arange(len(keys)), [len(each) for each in keys])
-        self._table, self._entries = new_table(len(models) * 3 // 2 + 4 * spare + 4096), len(models)
+        room = len(models) * 3 // 2 + 4 * spare + 4096 + _SPARE_A_MODEL * len(keys)
+        self._table, self._entries = new_table(room), len(models)
         marks = np.empty((len(models), 4), np.int64)
         marks[:, ROLE], marks[:, MODEL] = SAMPLE, models
         marks[:, ID] = np.concatenate([*keys, np.empty(0, np.int64)])

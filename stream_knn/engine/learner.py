@@ -126,7 +126,7 @@ class Learner:
         self.estimator.estimate(rows, count, self._books.debuts, answers)
 
     def _make_room(self) -> None:
-        live, width = self.window.live, self.plan.config.width
+        live, width = self.window.live, self.plan.layout.width
         least = min(2 * CUT_EVERY, live + 8 + _FIRST_VALUES // width)
         self.window.reserve(max(least, min(live // 4, _SPARE_VALUES // width)))
         entries = int(self.tally[books.ENTRIES]) + 1 + len(self._books.features)

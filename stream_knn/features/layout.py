@@ -30,7 +30,7 @@ class Layout:
 
     def __init__(self, config: Config) -> None:
         features = list(config.features.values())
-        self.names = list(config.features)
+        self.names, self.width = list(config.features), config.width
         self.cosine = config.model.metric == "cosine"
         self.scaled = config.model.scale == "standard" and not self.cosine
         self.power = config.model.p or _POWERS[config.model.metric]
