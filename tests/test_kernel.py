@@ -59,6 +59,23 @@ def test_types_that_the_code_does_not_suit_are_refused():
             compiled(wrong)
 
 
+def test_no_two_types_share_machine_code():
+    compiled, grid = kernel(lambda _: None), np.zeros((4, 4))
+    read_only = np.zeros(4)
+    read_only.flags.writeable = False
+    arrays = [np.zeros(4, code) for code in "?bBiIlLfd"]
+    arrays += [grid, grid.T, grid[::2], grid[None], grid[:, 0], np.zeros(()), read_only]
+    row = grid[0]
+    tuples = [Pair(row, 1), Swapped(row, 1), (row, 1), (1, row), ((row,), 1), ((row, 1),), (row,)]
+    scalars = [1, 1.0, True, np.float32(1), np.uint64(1), None]
+    values = [*arrays, *(Pair(each, 1.0) for each in arrays), *tuples, *scalars]
+    overloads = numba.typeof(compiled).dispatcher.overloads
+    for count, value in enumerate(values, 1):
+        compiled(value)
+        assert len(overloads) == count, value
+    assert list(overloads) == [(numba.typeof(value),) for value in values]
+
+
 def test_a_read_only_array_is_not_written():
     compiled, values = kernel(clear), np.ones(2)
     compiled(values.copy())
