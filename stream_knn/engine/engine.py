@@ -125,6 +125,10 @@ class Engine:
         weights = self._plan.layout.weights * learner.estimator.gains
         return dict(zip(self.config.features, weights.tolist(), strict=True))
 
+    def early_keys(self) -> Array:
+        """int64: the hashed id of each outcome that waits for its query."""
+        return np.empty(0, np.int64) if self._join is None else self._join.early_keys()
+
     def take_drift_events(self) -> list[DriftEvent]:
         """The drift events since the last call; only the newest, if there were very many."""
         events = list(self._plan.drift_events)

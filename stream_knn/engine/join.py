@@ -76,6 +76,11 @@ class Join:
     def waiting(self) -> int:
         return int(self._queries.ends[HELD])
 
+    def early_keys(self) -> Array:
+        marks = self._notes.marks[self._notes.ends[HEAD] : self._notes.ends[TAIL]]
+        keys: Array = marks[marks[:, STATE] == desk.EARLY, desk.KEY]
+        return keys
+
     def pair(self, events: Events, ids: Array, starts: Array) -> Iterator[tuple[Events, Array]]:
         """Yield events for the models, with their ids. Each part is overwritten by the next.
 

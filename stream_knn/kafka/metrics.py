@@ -38,7 +38,6 @@ _ENGINE_GAUGES: Final = {
     "models": ("models", "Models held: one, or one for each key."),
     "window_size": ("size", "Samples held."),
     "join_waiting": ("waiting", "Queries waiting for an outcome."),
-    "join_early": ("early", "Outcomes waiting for a query."),
 }
 
 
@@ -94,6 +93,7 @@ class WorkerCollector(Collector):
             yield _counter(name, text, monitor.total(field))
         for name, (field, text) in _ENGINE_GAUGES.items():
             yield _gauge(name, text, monitor.total(field))
+        yield _gauge("join_early", "Outcomes waiting for a query.", monitor.early)
         horizons = sum(each.horizon * each.models for each in stats)
         horizon = horizons / max(1, monitor.total("models"))
         yield _gauge("effective_horizon", "Samples in use, averaged over models.", horizon)

@@ -6,6 +6,7 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import partial, reduce
 from itertools import chain
 from math import inf
 from typing import Final
@@ -14,6 +15,7 @@ import msgspec
 import numpy as np
 from aiokafka import TopicPartition
 
+from stream_knn.batch import Array
 from stream_knn.config import Config
 from stream_knn.engine import DriftEvent, Stats
 from stream_knn.kafka.decoding import Decoder
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 LATENCY_BOUNDS: Final = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, inf)
 SAMPLE_SECONDS: Final = 1.0
 STATUS_SECONDS: Final = 30.0
+EARLY_A_SECOND: Final = 100_000  # ids to compare among shards: about 1% of a core
 COMPLAINT_SECONDS: Final = 10.0  # a flood of bad messages must not flood the log
 
 
@@ -54,6 +57,9 @@ class Monitor:
         self.latency_sum = 0.0
         self.stats: list[Stats] = []
         """One for each shard."""
+        self.early = 0
+        """The outcomes whose query none of the shards has."""
+        self._next_comparison = 0.0
         self._backlog: dict[TopicPartition, int] | None = None
         """The offsets still to reach before the worker is first ready."""
         self._next_complaint = 0.0
@@ -135,6 +141,7 @@ class Monitor:
         while True:
             shards = list(self.store.shards.values())
             self.stats, events = await self.store.on_engine_thread(_sample, shards)
+            await self._count_early(shards)
             for event in events:
                 _log_drift(event)
             if self.is_ready and not was_ready:
@@ -144,6 +151,17 @@ class Monitor:
                 self._log_status((self.predictions - answered) / elapsed)
                 since, answered = time.monotonic(), self.predictions
             await asyncio.sleep(SAMPLE_SECONDS)
+
+    async def _count_early(self, shards: Sequence[Shard]) -> None:
+        """Every shard reads every outcome, and takes those of the others for early."""
+        held = self.total("early")
+        if len(shards) < 2 or not held:
+            self.early = held
+        elif time.monotonic() >= self._next_comparison:
+            self._next_comparison = time.monotonic() + held / EARLY_A_SECOND
+            keys = await self.store.on_engine_thread(_early_keys, shards)
+            shared = partial(np.intersect1d, assume_unique=True)
+            self.early = len(await asyncio.to_thread(lambda: reduce(shared, keys)))
 
     def _log_status(self, rate: float) -> None:
         joined = ("waiting", "overdue", "expired", "unmatched") if self.config.joins else ()
@@ -164,6 +182,10 @@ class Monitor:
 def _sample(shards: Sequence[Shard]) -> tuple[list[Stats], list[DriftEvent]]:
     events = [event for shard in shards for event in shard.engine.take_drift_events()]
     return [shard.engine.stats() for shard in shards], events
+
+
+def _early_keys(shards: Sequence[Shard]) -> list[Array]:
+    return [shard.engine.early_keys() for shard in shards]
 
 
 def _log_drift(event: DriftEvent) -> None:

@@ -8,6 +8,7 @@ from sklearn import metrics
 from stream_knn import UserError
 from stream_knn.backtest import timeline, truth
 from stream_knn.backtest.risks import Risks
+from stream_knn.batch import SAMPLE, Batch
 from stream_knn.records.sorting import Sorter
 from tests.records.helpers import PARCELS, backtest, configure, parcels, write_csv, write_jsonl
 
@@ -103,6 +104,18 @@ def test_many_classes_get_the_summed_brier_score(tmp_path):
     expected = metrics.brier_score_loss([row["y"] for row in rows[10:]], shares)
     assert summary.targets["y"].model.brier == pytest.approx(expected)
     assert summary.targets["y"].model.auc is None
+
+
+def test_the_truth_of_each_kind_of_target():
+    wait = {"kind": "duration", "from": "a", "to": "b", "unit": "h"}
+    config = configure(targets={"y": "class", "n": "number", "late": "deadline", "wait": wait})
+    batch, nan = Batch.blank(config, 3, SAMPLE), np.nan
+    given = (["b", "a", None], [1.5, nan, 2], [100, 101, nan], [7200, nan, 5400])
+    for column, labels in zip(batch.labels, given, strict=True):
+        column[:] = labels
+    batch.starts[:, 2:] = [100, 3600]
+    expected = [[0, 1.5, 0, 1], [1, nan, 1, nan], [nan, 2, nan, 0.5]]
+    np.testing.assert_equal(truth.Truth(config).of(batch), expected)
 
 
 def test_a_label_at_a_querys_time_is_learned_first(tmp_path):

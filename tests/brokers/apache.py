@@ -55,22 +55,29 @@ def java(main, *arguments, jvm=QUICK_JVM):
 
 
 class ApacheKafka:
-    """`listeners` maps extra listeners' names to their protocols; their ports are in `ports`."""
+    """`listeners` maps extra listeners' names to their protocols; their ports are in `ports`.
 
-    def __init__(self, folder, settings=None, listeners=None, format_with=(), jvm=QUICK_JVM):
+    With `beside`, it is a second broker in that node's cluster.
+    """
+
+    def __init__(
+        self, folder, settings=None, listeners=None, format_with=(), jvm=QUICK_JVM, beside=None
+    ):
         self._folder, self._jvm, self._process = Path(folder), jvm, None
         protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **(listeners or {})}
         self.ports = {name: free_port() for name in protocols}
         self.address = f"127.0.0.1:{self.ports['PLAINTEXT']}"
+        if beside:
+            del self.ports["CONTROLLER"]
         urls = ",".join(f"{name}://127.0.0.1:{port}" for name, port in self.ports.items())
         properties = {
-            "process.roles": "broker,controller",
-            "node.id": 1,
+            "process.roles": "broker" if beside else "broker,controller",
+            "node.id": 2 if beside else 1,
             "listeners": urls,
             "advertised.listeners": urls,
             "listener.security.protocol.map": ",".join(map(":".join, protocols.items())),
             "controller.listener.names": "CONTROLLER",
-            "controller.quorum.voters": f"1@127.0.0.1:{self.ports['CONTROLLER']}",
+            "controller.quorum.voters": f"1@127.0.0.1:{(beside or self).ports['CONTROLLER']}",
             "log.dirs": self._folder / "data",
             "auto.create.topics.enable": "false",
             "offsets.topic.replication.factor": 1,

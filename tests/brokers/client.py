@@ -48,9 +48,11 @@ class Client:
         quick = {"fetch.wait.max.ms": 20, "fetch.queue.backoff.ms": 5, "enable.auto.commit": False}
         return Consumer(self.settings | quick | {"group.id": group})
 
-    def create(self, topics, partitions=1, settings=None):
+    def create(self, topics, partitions=1, settings=None, on=None):
+        """`on` lists each partition's brokers, the leader first."""
         if self.has_admin:
-            wanted = [NewTopic(topic, partitions, 1, config=settings or {}) for topic in topics]
+            place = {"replica_assignment": on} if on else {"replication_factor": 1}
+            wanted = [NewTopic(each, partitions, config=settings or {}, **place) for each in topics]
             _finish(self._admin.create_topics(wanted))
             wait_for(lambda: all(self.partitions(topic) == partitions for topic in topics))
 

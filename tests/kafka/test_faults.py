@@ -12,7 +12,8 @@ import pytest
 
 from stream_knn.errors import UserError
 from stream_knn.kafka.connection import BrokerError
-from tests.brokers.client import wait_for
+from tests.brokers.client import Client, wait_for
+from tests.brokers.service import Service
 from tests.kafka.configs import JOINED, LINE, ids, queries, samples, window, window_once
 
 pytestmark = pytest.mark.usefixtures("kafka")
@@ -217,6 +218,46 @@ async def test_a_transactional_topic_gives_only_what_was_committed(service):
 
     assert ids(line.read().values[:-1]) == ["q0", "q2"]
     assert line.client.committed(line.name, line.topics.samples) == 8
+
+
+async def test_interleaved_transactions_are_told_apart_by_producer(service):
+    line = service(LINE)
+    kept, undone = (line.client.producer(transactional_id=line.name + each) for each in "ab")
+    for producer in (kept, undone):
+        producer.init_transactions()
+        producer.begin_transaction()
+    for number, producer in enumerate([undone, kept, undone, kept, undone]):
+        producer.produce(line.topics.queries, msgpack.packb(queries([number])[0]))
+        producer.flush()
+        if number == 3:
+            kept.commit_transaction()
+    undone.abort_transaction()
+    line.send("queries", queries([5]))
+
+    async with line.worker():
+        await line.answers(["q5"])
+    assert ids(line.read().values) == ["q1", "q3", "q5"]
+
+
+async def test_partitions_are_followed_to_their_new_leader(start_kafka, tmp_path):
+    with start_kafka() as first:
+        client = Client(first.address)
+        # The group's offsets are to live on the node that stays.
+        client.create(["__consumer_offsets"], settings={"cleanup.policy": "compact"})
+        with (
+            start_kafka(beside=first) as second,
+            Service(client, tmp_path, LINE, create=False) as line,
+        ):
+            topics = line.topics
+            client.create([topics.samples, topics.predictions, topics.dead_letters], on=[[1]])
+            client.create([topics.queries], 2, on=[[1, 2], [2, 1]])
+            async with line.worker():
+                for number in range(4):
+                    if number == 2:
+                        second.kill()
+                    line.send("queries", queries([number]), partition=number % 2)
+                    await line.answers([f"q{number}"])
+            assert ids(line.read().values) == ["q0", "q1", "q2", "q3"]
 
 
 async def test_a_compacted_topic_gives_each_latest_label(service):

@@ -1,9 +1,10 @@
+import time
 from contextlib import AsyncExitStack
 
 import pytest
 
 from stream_knn.errors import ConfigError, UserError
-from stream_knn.kafka import store
+from stream_knn.kafka import monitor, store
 from tests.kafka.configs import JOINED, KEYED, LINE, ids, queries, samples, window, window_once
 
 pytestmark = pytest.mark.usefixtures("kafka")
@@ -75,6 +76,23 @@ async def test_a_key_on_two_partitions_is_reported_even_across_workers(service, 
 
     assert "'a' has its model on partition 0, but arrived on partition 1" in stray["error"]
     assert "has its model on partition 0" in caplog.text
+
+
+def test_an_outcome_is_early_only_if_no_shard_has_its_query(service):
+    shops = service(KEYED, partitions=3)
+    for partition, shop in enumerate("abc"):
+        shops.send("queries", queries([partition], shop=shop), partition=partition)
+    shops.send("outcomes", [{"id": id, "y": "b"} for id in ("q0", "q1", "q8", "q9")], partition=0)
+    worker = shops.spawn().wait_until_ready()
+
+    def early_once_learned(count):
+        worker.until(lambda: worker.metric("stream_knn_learned_total") == count)
+        time.sleep(1.5 * monitor.SAMPLE_SECONDS)
+        return worker.metric("stream_knn_join_early")
+
+    assert early_once_learned(2) == 2
+    shops.send("queries", queries([9], shop="a"), partition=0)
+    assert early_once_learned(3) == 1
 
 
 async def test_the_number_of_keys_is_bounded(service):

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream_knn.batch import SAMPLE, Batch
+from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, Batch
 from stream_knn.errors import ConfigError
 from stream_knn.records.batches import columns_of
+from stream_knn.records.filters import SKIP
 from stream_knn.records.layout import Layout
 from stream_knn.records.times import Calendar, Time
 from stream_knn.records.values import Category, Id, Number, Text, Vector
@@ -156,3 +157,37 @@ def test_a_single_record_reads_as_a_row_of_columns(changes):
     assert layout.convert_one(record, SAMPLE, NOW, single, 0) == faults.get(0)
     if not faults:
         np.testing.assert_equal(columns_of(single), columns_of(batch))
+
+
+TIMELESS = configure(
+    features={"x": "number", "c": "category", "a": "number"},
+    targets={"y": "class", "late": {"kind": "deadline", "after": "1d"}},
+)
+
+
+@pytest.mark.parametrize("config", [EVERYTHING, TIMELESS])
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(
+    roles=st.lists(st.sampled_from([QUERY, SAMPLE, OUTCOME, FORGET, SKIP]), min_size=2, max_size=2),
+    changes=st.dictionaries(st.sampled_from(list(GOOD)), VALUES, max_size=1),
+    absent=st.sets(st.sampled_from(["time", "label_time"])),
+)
+def test_a_few_messages_read_as_many_do(config, roles, changes, absent):
+    layout, roles, stamps = Layout(config), np.array(roles, np.uint8), NOW - np.arange(2)
+    columns = {
+        field: [GOOD[field], changes.get(field, GOOD[field])] for field in GOOD.keys() - absent
+    }
+    few, faults = layout.convert_few(columns, roles, stamps, stamps)
+    many, expected = layout.convert(columns, roles, stamps, stamps)
+    assert faults == expected
+    for row, role in enumerate(roles):
+        names = ["roles"] if role == SKIP else ["roles", "ids", "time"]
+        names += {QUERY: ["values", "starts"], FORGET: ["label_time"], SKIP: []}.get(
+            role, ["label_time", "starts"] + ["values"] * int(role == SAMPLE)
+        )
+        for name in names:
+            np.testing.assert_equal(getattr(few, name)[row], getattr(many, name)[row], name)
+        if role in (SAMPLE, OUTCOME):
+            np.testing.assert_equal(
+                *([each[row] for each in batch.labels] for batch in (few, many))
+            )
