@@ -16,7 +16,7 @@ from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError, KafkaTimeoutError, OffsetOutOfRangeError
 
 from stream_knn.batch import QUERY, Batch
-from stream_knn.config import Config
+from stream_knn.config import Config, load_config
 from stream_knn.engine import COMPILING, warm_up
 from stream_knn.kafka.claims import Claims
 from stream_knn.kafka.cluster import Cluster
@@ -234,7 +234,13 @@ class Worker:
 
 def _load_kernels(config: Config) -> None:
     warm_up(lambda: log.info(COMPILING), config)
+    load_own_kernels()
+
+
+def load_own_kernels() -> None:
+    """Load or compile the kernels that a worker needs besides the engine's."""
     partitions_of([b""], 1)
+    config = load_config({"features": {"x": "number"}, "targets": {"y": "class"}})
     merge_order(Batch.blank(config, 0, QUERY), np.empty(0))
 
 
