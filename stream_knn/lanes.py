@@ -271,19 +271,50 @@ def _scratch(_: object, dtype: Any, length: Any) -> Any:
     return result(dtype, types.intp), build
 
 
-def _add_products(_: object, sums: Any, codes: Any, pair: Any) -> Any:
-    """Add `codes[2i] * a + codes[2i + 1] * b` to each sum. `pair` packs the int16 a and b."""
+def _word(_: object, array: Any, start: Any) -> Any:
+    """The four bytes from `array[start]`, as an int32."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        wide = ir.VectorType(_I32, codes.width)
-        pairs = _spread(builder, values[2], sums.width)
-        factors = builder.bitcast(pairs, ir.VectorType(ir.IntType(16), codes.width))
-        products = builder.mul(builder.sext(values[1], wide), builder.sext(factors, wide))
-        halves = (list(range(start, codes.width, 2)) for start in (0, 1))
-        even, odd = (_pick(builder, products, products, places) for places in halves)
-        return builder.add(values[0], builder.add(even, odd))
+        return builder.load(_address(context, builder, signature, values, _I32), align=4)
 
-    return sums(sums, codes, types.int32), build
+    return types.int32(array, types.intp), build
+
+
+def _add_quads(_: object, sums: Any, quads: Any, factors: Any) -> Any:
+    """Add to each int32 sum the product of its quad's unsigned bytes and the signed `factors`."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        has_vnni = "+avx512vnni" in context.codegen().magic_tuple()[2]
+        add, repeated = _vnni_quads if has_vnni else _plain_quads, _spread(builder, values[2], 16)
+        places = [list(range(start, start + 16)) for start in range(0, sums.width, 16)]
+        parts = [
+            add(builder, *(_pick(builder, each, each, part) for each in values[:2]), repeated)
+            for part in places
+        ]
+        while len(parts) > 1:
+            both = list(range(2 * parts[0].type.count))
+            parts = [_pick(builder, *parts[at : at + 2], both) for at in range(0, len(parts), 2)]
+        return parts[0]
+
+    return sums(sums, quads, types.int32), build
+
+
+def _vnni_quads(builder: Any, sums: Any, quads: Any, factors: Any) -> Any:
+    return _call(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, quads, factors)
+
+
+def _plain_quads(builder: Any, sums: Any, quads: Any, factors: Any) -> Any:
+    """Even bytes, then odd ones, in the form that LLVM turns into 16-bit multiply-adds."""
+    halves, wide = ir.VectorType(ir.IntType(16), 32), ir.VectorType(_I32, 32)
+    for shift in (8, 0):
+        left, right = (
+            builder.sext(down(builder.shl(builder.bitcast(each, halves), halves([shift] * 32)), halves([8] * 32)), wide)
+            for each, down in ((quads, builder.lshr), (factors, builder.ashr))
+        )
+        products = builder.mul(left, right)
+        even, odd = (_pick(builder, products, products, list(range(at, 32, 2))) for at in (0, 1))
+        sums = builder.add(sums, builder.add(even, odd))
+    return sums
 
 
 def _lane_of(_: object, lanes: Any, lane: Any) -> Any:
@@ -340,14 +371,15 @@ def _define(typed: Any) -> Callable[..., Any]:
 
 load, load_some, store, repeat = map(_define, (_load, _load_some, _store, _repeat))
 where, shift_in, raised, lane_of = map(_define, (_where, _shift_in, _raised, _lane_of))
-add_product, add_products, count_from = map(_define, (_add_product, _add_products, _count_from))
-magnitude, roots = _define(_elementwise("fabs")), _define(_elementwise("sqrt"))
+add_product, add_quads, count_from = map(_define, (_add_product, _add_quads, _count_from))
+magnitude, roots, rounded = (_define(_elementwise(name)) for name in ("fabs", "sqrt", "rint"))
 bits, count_bits, unless_cleared = map(_define, (_bits, _count_bits, _unless_cleared))
-prefetch, scratch = map(_define, (_prefetch, _scratch))
+prefetch, scratch, word = map(_define, (_prefetch, _scratch, _word))
 lesser, greater = (_define(_pairwise(_extreme(symbol))) for symbol in "<>")
 add_up, lowest = _define(_reduction(_arithmetic("add"))), _define(_reduction(_extreme("<")))
 widen = _define(_conversion("fpext", types.float64))
 to_float32 = _define(_conversion("sitofp", types.float32))
 to_int32 = _define(_conversion("fptosi", types.int32))
+to_int8 = _define(_conversion("fptosi", types.int8))
 as_float32 = _define(_conversion("bitcast", types.float32))
 as_int32 = _define(_conversion("bitcast", types.int32))

@@ -13,6 +13,7 @@ from stream_knn.lanes import (
     Lanes,
     add_up,
     bits,
+    load,
     load_some,
     lowest,
     magnitude,
@@ -143,6 +144,15 @@ def vector_difference(spans: Array, span: int, power: float, first: Array, secon
         differences = load_some(first, at, stop, WIDE) - load_some(second, at, stop, WIDE)
         sums = _add_lanes(sums, widen(magnitude(differences)), power)
     return weight * _root(_total(sums, power), power)
+
+
+@inline
+def leading_square(geometry: Geometry, first: Array, second: Array) -> float:
+    """A quick lower bound on a squared Euclidean distance, from the start of a long vector."""
+    gaps = load(first, 0, _WIDER) - load(second, 0, _WIDER)
+    weight: float = geometry.spans[WEIGHT, 0]
+    square: float = add_up(gaps * gaps) * weight * weight
+    return square
 
 
 @inline

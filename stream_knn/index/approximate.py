@@ -15,13 +15,14 @@ from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
 from stream_knn.features.scales import Scales
 from stream_knn.index.audits import Audits
-from stream_knn.index.cells import FULL_BREADTH, Cells
+from stream_knn.index.cells import Cells
 from stream_knn.index.embedding import Embedding
 from stream_knn.index.exact import ExactIndex
 from stream_knn.index.generation import Generation
-from stream_knn.index.graph import Graph, Nodes
+from stream_knn.index.graph import Graph
+from stream_knn.index.nodes import Nodes
 from stream_knn.index.probes import FROM, UNTIL, Probes
-from stream_knn.index.rerank import rerank
+from stream_knn.index.rerank import SLACK, rerank
 from stream_knn.index.window import Window
 
 KINDS: dict[str, type[Nodes]] = {"hnsw": Graph, "cells": Cells}
@@ -39,22 +40,11 @@ EXACT_HORIZON = 2048
 # A generation is rebuilt once the geometry has moved this far from the one it was built in.
 MAX_DISTORTION = 0.25
 
-# Probes are grouped around this many of themselves, by their first few components.
-_PIVOTS = 48
-_SKETCH = 32
 
-
-def _by_locality(vectors: Array) -> Array:
-    """An order in which similar probes follow each other, and find their nodes in cache."""
-    if len(vectors) < 2 * _PIVOTS or not vectors.shape[1]:
-        return np.arange(len(vectors))
-    with np.errstate(all="ignore"):
-        sketches = vectors[:, :_SKETCH] - vectors[0, :_SKETCH]
-        pivots = sketches[:: len(vectors) // _PIVOTS]
-        nearness = np.einsum("ij,kj->ik", sketches, pivots) - (pivots * pivots).sum(axis=1) / 2
-    first = nearness.argmax(axis=1)
-    # Pivots that are near each other are then brought together too.
-    return np.lexsort((first, pivots[first].sum(axis=1)))
+def _ranges(starts: Array, stops: Array) -> Array:
+    ranges = np.empty((len(starts), 2), np.int64)
+    ranges[:, FROM], ranges[:, UNTIL] = starts, stops
+    return ranges
 
 
 class ApproximateIndex:
@@ -122,59 +112,43 @@ class ApproximateIndex:
                 return
 
     def search(self, probes: Probes, count: int) -> None:
-        # Cells suit some data and not other, so they read everything until audits have tried them.
-        is_on_trial = self._audits.probation and self._kind is Cells
-        self._search(probes, count, FULL_BREADTH if is_on_trial else self.breadth)
-
-    def _search(self, probes: Probes, count: int, breadth: int) -> None:
-        plan = probes.plan[:count]
+        plan, is_nested = probes.plan[:count], len(probes.horizons) > 1
         graphed = self._generations[-1].stop if self._generations else 0
-        edge = np.minimum(plan[:, UNTIL] - EXACT_HORIZON * (len(probes.horizons) > 1), graphed)
-        ranges = plan[:, : UNTIL + 1].copy()
-        ranges[:, FROM] = np.maximum(plan[:, FROM], edge)
-        self._exact.scan(probes, ranges, count, afresh=True)
-        order = _by_locality(probes.vectors[:count])
-        for generation in reversed(self._generations):
-            ranges[:, FROM] = np.maximum(plan[:, FROM], generation.start)
-            ranges[:, UNTIL] = np.minimum(edge, generation.stop)
-            self._search_generation(generation, probes, ranges, order, breadth)
+        edge = np.minimum(plan[:, UNTIL] - EXACT_HORIZON * is_nested, graphed)
+        newest = _ranges(np.maximum(plan[:, FROM], edge), plan[:, UNTIL])
+        # Scans are quicker once near neighbors are known, but nested lists must grow in order.
+        self._exact.scan(probes, newest if is_nested else _ranges(edge, edge), count, afresh=True)
+        left = [] if is_nested else [newest]
+        for each in reversed(self._generations):
+            left.append(_ranges(np.maximum(plan[:, FROM], each.start), np.minimum(edge, each.stop)))
+            self._search_generation(each, probes, left[-1])
+        for ranges in left:
             if (ranges[:, UNTIL] > ranges[:, FROM]).any():
                 self._exact.scan(probes, ranges, count, afresh=False)
 
-    def _search_generation(
-        self, generation: Generation, probes: Probes, ranges: Array, order: Array, breadth: int
-    ) -> None:
+    def _search_generation(self, generation: Generation, probes: Probes, ranges: Array) -> None:
         """Serve the probes that this generation can, emptying their ranges."""
-        share = generation.unmasked_share
         # A mostly masked graph is slow: a search walks the masked nodes too.
-        chosen = order[
-            (ranges[:, UNTIL] - ranges[:, FROM])[order] > SMALL * (1 + 2 * (share < 0.1))
-        ]
+        small = SMALL * (1 + 2 * (self._kind is Graph and generation.unmasked_share < 0.1))
+        chosen = np.flatnonzero(ranges[:, UNTIL] - ranges[:, FROM] > small)
         if not len(chosen) or not generation.unmasked:
             return
         points = generation.embed(probes.scalars, probes.vectors, chosen)
         complete = points[:, -1] == 0
         if not complete.all():  # no point of the graph's space stands for a missing value
             chosen, points = chosen[complete], points[complete]
-        nodes, squares = generation.nodes.nearest(points, probes.k, breadth, generation.unmasked)
         geometry = self._embedding.geometry
         if generation.start not in self._tightness:
             tightness = 0.0 if generation.has_gaps else generation.embedding.tightness(geometry)
             self._tightness[generation.start] = tightness
-        rerank(
-            self._window.rows,
-            geometry,
-            probes,
-            ranges,
-            chosen,
-            nodes,
-            squares,
-            generation.start,
-            generation.newest,
-            generation.older,
-            self._tightness[generation.start],
-            nodes.shape[1] == generation.unmasked,
-        )
+        tightness = self._tightness[generation.start]
+        # The shortest horizon that reaches the range has the loosest list.
+        shortest = probes.horizons.searchsorted(probes.plan[chosen, UNTIL] - ranges[chosen, UNTIL], "right")
+        within = probes.distances[chosen, shortest, probes.k - 1]
+        within = within * (SLACK / tightness) if tightness else np.full(len(chosen), np.inf)
+        found = generation.nodes.nearest(points, within, probes.k, self.breadth, generation.unmasked)
+        chains = generation.start, generation.newest, generation.older
+        rerank(self._window.rows, geometry, probes, ranges, chosen, shortest, *found, *chains, tightness)
 
     def audit(self, probes: Probes, probe: int) -> None:
         """Check one searched probe against exact search, and widen or narrow later searches."""
@@ -188,8 +162,6 @@ class ApproximateIndex:
             probes.distances[mine].copy(),
             probes.k,
         )
-        if self._audits.probation:
-            self._search(check, 1, self.breadth)
         found = check.distances[0, -1, : probes.k].copy()
         self._exact.scan(check, check.plan, 1, afresh=True)
         true = check.distances[0, -1, : probes.k]

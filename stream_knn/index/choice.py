@@ -9,7 +9,7 @@ import numpy as np
 from stream_knn.config import Config
 from stream_knn.features.geometry import TYPICAL, Geometry
 from stream_knn.index.audits import MIN_BREADTH
-from stream_knn.index.cells import FULL_BREADTH
+FULL_BREADTH=448
 from stream_knn.index.probes import Index
 
 # Exact search is never wrong, so cells must promise to be this much faster.

@@ -11,7 +11,7 @@ import numpy as np
 from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
 from stream_knn.index.embedding import Embedding
-from stream_knn.index.graph import Nodes
+from stream_knn.index.nodes import Nodes
 from stream_knn.index.probes import NONE
 from stream_knn.index.table import ABSENT, lookup, mix, new_table, store
 from stream_knn.index.window import ALIVE, DIED, KEY, Rows

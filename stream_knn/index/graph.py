@@ -1,12 +1,13 @@
 """An hnswlib graph as the nodes of a generation."""
 
 import math
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import hnswlib
 import numpy as np
 
 from stream_knn.batch import Array
+from stream_knn.index.nodes import FAILED
 from stream_knn.index.probes import NONE, threads
 
 # With fewer links or a narrower build, a few searches in a hundred end in the wrong one of several
@@ -16,28 +17,22 @@ BUILD_BREADTH = 128
 # Threads pay for themselves from about this many searches.
 PARALLEL_SEARCHES = 16
 
+# Points are grouped around this many of themselves, by their first few components.
+_PIVOTS = 48
+_SKETCH = 32
 
-class Nodes(Protocol):
-    """Embedded points, numbered in order. How they are batched changes nothing."""
 
-    count: int
-
-    def __init__(self, size: int, capacity: int) -> None: ...
-
-    def add(self, points: Array) -> None: ...
-
-    def mask(self, nodes: Array) -> None: ...
-
-    def nearest(self, points: Array, k: int, breadth: int, unmasked: int) -> tuple[Array, Array]:
-        """Candidates for each point's k nearest, and lower bounds on their squared distances.
-
-        Both are [points, candidates], nearest first. A search that fell short gives NONE.
-        """
-
-    def state(self) -> dict[str, Any]: ...
-
-    @classmethod
-    def restore(cls, state: dict[str, Any]) -> Self: ...
+def _by_locality(points: Array) -> Array:
+    """An order in which similar points follow each other, and find their nodes in cache."""
+    if len(points) < 2 * _PIVOTS:
+        return np.arange(len(points))
+    with np.errstate(all="ignore"):
+        sketches = points[:, :_SKETCH] - points[0, :_SKETCH]
+        pivots = sketches[:: len(points) // _PIVOTS]
+        nearness = np.einsum("ij,kj->ik", sketches, pivots) - (pivots * pivots).sum(axis=1) / 2
+    first = nearness.argmax(axis=1)
+    # Pivots that are near each other are then brought together too.
+    return np.lexsort((first, pivots[first].sum(axis=1)))
 
 
 class Graph:
@@ -55,9 +50,18 @@ class Graph:
         for node in nodes.tolist():
             self._index.mark_deleted(node)
 
-    def nearest(self, points: Array, k: int, breadth: int, unmasked: int) -> tuple[Array, Array]:
+    def nearest(
+        self, points: Array, within: Array, k: int, breadth: int, unmasked: int
+    ) -> tuple[Array, Array]:
         # A search walks masked nodes too, so it is as broad with fewer results.
-        return self._search(points, min(unmasked, k + math.ceil(breadth * unmasked / self.count)))
+        wanted, order = k + math.ceil(breadth * unmasked / self.count), _by_locality(points)
+        nodes = np.full((len(points), wanted), NONE)
+        squares, found = np.zeros(nodes.shape, np.float32), min(wanted, unmasked)
+        nodes[order, :found], squares[order, :found] = self._search(points[order], found)
+        return nodes, np.sqrt(squares)
+
+    def read_share(self, points: Array, breadth: int) -> float:
+        return min(1.0, breadth * LINKS / max(self.count, 1))
 
     def _search(self, points: Array, wanted: int) -> tuple[Array, Array]:
         workers = threads() if len(points) >= PARALLEL_SEARCHES else 1
@@ -65,7 +69,7 @@ class Graph:
             nodes, squares = self._index.knn_query(points, wanted, num_threads=workers)
         except RuntimeError:  # one search could not reach enough nodes, which fails them all
             if len(points) == 1:
-                return np.full((1, wanted), NONE), np.zeros((1, wanted), np.float32)
+                return np.full((1, wanted), FAILED), np.zeros((1, wanted), np.float32)
             each = [self._search(point[None], wanted) for point in points]
             nodes, squares = (np.concatenate(part) for part in zip(*each, strict=True))
         return nodes.view(np.int64), squares

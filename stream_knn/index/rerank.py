@@ -1,9 +1,10 @@
 """Measures a graph's candidates by the true distance, and adds them to the probes' lists."""
 
-import math
+from typing import Final
 
 from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
+from stream_knn.index.nodes import FAILED
 from stream_knn.index.probes import (
     FROM,
     NONE,
@@ -15,6 +16,19 @@ from stream_knn.index.probes import (
 )
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, kernel
+from stream_knn.lanes import prefetch
+
+SLACK: Final = 1.001  # for the rounding of embedded distances
+_AHEAD: Final = 4  # candidates are fetched this far before they are measured
+
+
+@inline
+def _fetch(rows: Rows, node: int, start: int, newest: Array) -> None:
+    if node != NONE:
+        row = start + newest[node] - rows.base
+        prefetch(rows.scalars[row], 0)
+        for component in range(0, rows.vectors.shape[1], 16):
+            prefetch(rows.vectors[row], component)
 
 
 @inline
@@ -38,33 +52,35 @@ def rerank(
     probes: Probes,
     ranges: Array,
     chosen: Array,
+    shortest_horizons: Array,
     nodes: Array,
-    squares: Array,
+    lengths: Array,
     start: int,
     newest: Array,
     older: Array,
     tightness: float,
-    is_every_node: bool,
 ) -> None:
     """Add the samples of `nodes[i]` within `ranges[chosen[i]]`, and empty that range.
 
     Where too few of them are visible to the probe, nothing is added and the range is left to be
-    scanned. `squares`, ascending, times `tightness` squared bound the true distances from below.
+    scanned. `lengths`, ascending, times `tightness` bound the true distances from below.
     """
     k = probes.k
     for at in range(len(chosen)):
         probe = chosen[at]
         plan, seqs, distances = probes.plan[probe], probes.seqs[probe], probes.distances[probe]
-        if nodes[at, 0] == NONE:
+        if nodes[at, 0] == FAILED:
             continue
-        if not (is_every_node or _sees_enough(rows, plan, nodes[at], start, newest, older, k)):
+        if not (nodes[at, -1] == NONE or _sees_enough(rows, plan, nodes[at], start, newest, older, k)):
             continue
-        shortest = 0  # the shortest horizon that reaches the range has the loosest list
-        while plan[UNTIL] - probes.horizons[shortest] >= ranges[probe, UNTIL]:
-            shortest += 1
+        shortest = shortest_horizons[at]
+        for rank in range(min(_AHEAD, nodes.shape[1])):
+            _fetch(rows, nodes[at, rank], start, newest)
         for rank in range(nodes.shape[1]):
-            if math.sqrt(squares[at, rank]) * tightness > 1.001 * distances[shortest, k - 1]:
+            if nodes[at, rank] == NONE or lengths[at, rank] * tightness > SLACK * distances[shortest, k - 1]:
                 break
+            if rank + _AHEAD < nodes.shape[1]:
+                _fetch(rows, nodes[at, rank + _AHEAD], start, newest)
             copy, length, taken = newest[nodes[at, rank]], -1.0, 0
             while copy != NONE and start + copy >= ranges[probe, FROM] and taken < k:
                 seq, copy = start + copy, older[copy]

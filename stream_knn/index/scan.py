@@ -12,7 +12,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_knn.batch import Array
-from stream_knn.features.geometry import Geometry
+from stream_knn.features.geometry import Geometry, leading_square
 from stream_knn.index.blocks import BLOCK, RUN, Blocks, write
 from stream_knn.index.probes import (
     CHUNK,
@@ -101,7 +101,13 @@ def _measure(
     seqs = probes.seqs[np.uint64(search.probe), np.uint64(search.horizon)]
     distances = probes.distances[np.uint64(search.probe), np.uint64(search.horizon)]
     last = np.uint64(probes.k - 1)
+    has_vector = geometry.spans.shape[1] > 0 and geometry.power == 2
+    vector = probes.vectors[np.uint64(search.probe)]
     for seq in candidates:
+        if has_vector:
+            other = rows.vectors[np.uint64(seq - rows.base)]
+            if leading_square(geometry, vector, other) > 1.001 * distances[last] * distances[last]:
+                continue
         if distances[last] == 0 and seq < seqs[last]:  # no older copy can displace a newer
             continue
         length = distance_to(rows, geometry, probes, search.probe, seq)

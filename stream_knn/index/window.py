@@ -52,6 +52,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return np.ndarray(shape, dtype, memory, start)
 
 
+def aligned_copy(array: Array) -> Array:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[:] = array
+    return copy
+
+
 def slide(column: Array, start: int, stop: int, needed: int) -> Array:
     """Move `column[start:stop]` to the front of an array with comfortably over `needed` rows."""
     if not needed + needed // 16 <= len(column) <= 4 * needed:
