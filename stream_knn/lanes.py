@@ -285,7 +285,8 @@ def _add_quads(_: object, sums: Any, quads: Any, factors: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         has_vnni = "+avx512vnni" in context.codegen().magic_tuple()[2]
-        add, repeated = _vnni_quads if has_vnni else _plain_quads, _spread(builder, values[2], 16)
+        add: Build = _vnni_quads if has_vnni else _plain_quads
+        repeated = _spread(builder, values[2], 16)
         places = [list(range(start, start + 16)) for start in range(0, sums.width, 16)]
         parts = [
             add(builder, *(_pick(builder, each, each, part) for each in values[:2]), repeated)
@@ -293,7 +294,10 @@ def _add_quads(_: object, sums: Any, quads: Any, factors: Any) -> Any:
         ]
         while len(parts) > 1:
             both = list(range(2 * parts[0].type.count))
-            parts = [_pick(builder, *parts[at : at + 2], both) for at in range(0, len(parts), 2)]
+            parts = [
+                _pick(builder, low, high, both)
+                for low, high in zip(parts[::2], parts[1::2], strict=True)
+            ]
         return parts[0]
 
     return sums(sums, quads, types.int32), build
@@ -308,7 +312,13 @@ def _plain_quads(builder: Any, sums: Any, quads: Any, factors: Any) -> Any:
     halves, wide = ir.VectorType(ir.IntType(16), 32), ir.VectorType(_I32, 32)
     for shift in (8, 0):
         left, right = (
-            builder.sext(down(builder.shl(builder.bitcast(each, halves), halves([shift] * 32)), halves([8] * 32)), wide)
+            builder.sext(
+                down(
+                    builder.shl(builder.bitcast(each, halves), halves([shift] * 32)),
+                    halves([8] * 32),
+                ),
+                wide,
+            )
             for each, down in ((quads, builder.lshr), (factors, builder.ashr))
         )
         products = builder.mul(left, right)

@@ -22,8 +22,9 @@ from xxhash import xxh3_128
 
 from stream_knn.batch import Array
 from stream_knn.errors import UserError
+from stream_knn.migrations import upgrade
 
-VERSION: Final = 1
+VERSION: Final = 2
 MAGIC: Final = b"STRMKNN\n"
 HEADER: Final = struct.Struct("<8sIQ")  # magic, version, length of the MessagePack part
 CHECKSUM_BYTES: Final = 16
@@ -89,10 +90,13 @@ def read_snapshot(path: str | os.PathLike[str]) -> Any:
     """The tree in `path`. Nothing is parsed until the whole file has passed its checksum."""
     try:
         with open(path, "rb") as file:
-            packed = file.read(_verify(file))
-            return msgpack.unpackb(
-                packed, ext_hook=lambda _, layout: _read_array(file, layout), strict_map_key=False
+            version, length = _verify(file)
+            tree = msgpack.unpackb(
+                file.read(length),
+                ext_hook=lambda _, layout: _read_array(file, layout),
+                strict_map_key=False,
             )
+            return upgrade(tree, version)
     except OSError as error:
         raise SnapshotError(f"{path}: {error.strerror}") from None
 
@@ -111,8 +115,8 @@ def _read_array(file: BinaryIO, layout: bytes) -> Array:
     return np.fromfile(file, dtype, math.prod(shape)).reshape(shape)
 
 
-def _verify(file: BinaryIO) -> int:
-    """Check the file, leave it at the start of the tree, and return the tree's length."""
+def _verify(file: BinaryIO) -> tuple[int, int]:
+    """Check the file, leave it at the start of the tree, and return its version and length."""
     header = file.read(HEADER.size)
     if len(header) < HEADER.size or not header.startswith(MAGIC):
         raise DamagedSnapshotError(f"{file.name} is damaged, or is not a snapshot")
@@ -131,4 +135,4 @@ def _verify(file: BinaryIO) -> int:
             f"reads up to {VERSION}); upgrade stream-knn"
         )
     file.seek(HEADER.size)
-    return int(length)
+    return version, length

@@ -10,6 +10,7 @@ LAYERS = [
         "index",
         "engine",
         "records",
+        "migrations",
         "snapshot",
         "state_folder",
         "model",

@@ -1,6 +1,6 @@
 """State saved by each released format version still opens, whole.
 
-`python -m tests.test_released_state` writes the fixture for the current version, from synthetic
+`python -m tests.test_released_state` writes the fixtures for the current version, from synthetic
 data. A released fixture is never written again.
 """
 
@@ -8,11 +8,13 @@ import gzip
 import json
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from stream_knn import Model
+from stream_knn.engine import learner
 from stream_knn.snapshot import VERSION
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -61,29 +63,64 @@ def observe(model):
     }
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_released_state_opens_and_answers_as_it_did(version, tmp_path):
-    saved = gzip.decompress((FIXTURES / f"v{version}.snapshot.gz").read_bytes())
-    (tmp_path / "snapshot").write_bytes(saved)
-    found = observe(Model.load(tmp_path / "snapshot"))
-    expected = json.loads((FIXTURES / f"v{version}.json").read_text())
-    assert (found["counts"], found["neighbors"]) == (expected["counts"], expected["neighbors"])
-    np.testing.assert_allclose(found["figures"], expected["figures"], rtol=1e-6)
-
-
-def write_fixture():
+def fill_orders():
     model = Model.from_config(CONFIG)
     for number in range(1500):
         model.predict_one(order(number))
         if number >= 20:
             model.learn_one(outcome(number - 20))
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(path := Path(folder, "snapshot"))
-        (FIXTURES / f"v{VERSION}.snapshot.gz").write_bytes(
-            gzip.compress(path.read_bytes(), mtime=0)
-        )
-    (FIXTURES / f"v{VERSION}.json").write_text(json.dumps(observe(model)) + "\n")
+    return model
+
+
+def point(number):
+    return {"id": number, "a": number * 7919 % 1009, "b": number * number % 997, "y": number % 7}
+
+
+def fill_cells():
+    """Only `auto` chooses cells, and it never would for so small a window."""
+    features, settings = {"a": "number", "b": "number"}, {"adaptive": False}
+    table = {"features": features, "targets": {"y": "number"}, "window": {"size": 1500}}
+    with mock.patch.object(learner, "choose_index", return_value="cells"):
+        model = Model.from_config(table | {"model": settings})
+        for number in range(2400):
+            model.learn_one(point(number))
+        model.stats()
+    return model
+
+
+def observe_cells(model):
+    stats = model.stats()
+    answers = [model.predict_one(point(number)) for number in range(2400, 2420)]
+    return {
+        "counts": [stats.size, stats.learned, stats.index],
+        "neighbors": [each.neighbors.ids for each in answers],
+        "figures": [[*each.targets["y"].interval, each.support] for each in answers],
+    }
+
+
+SCENES = {"": (fill_orders, observe), "-cells": (fill_cells, observe_cells)}
+
+
+@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_released_state_opens_and_answers_as_it_did(version, scene, tmp_path):
+    saved = gzip.decompress((FIXTURES / f"v{version}{scene}.snapshot.gz").read_bytes())
+    (tmp_path / "snapshot").write_bytes(saved)
+    found = SCENES[scene][1](Model.load(tmp_path / "snapshot"))
+    expected = json.loads((FIXTURES / f"v{version}{scene}.json").read_text())
+    assert (found["counts"], found["neighbors"]) == (expected["counts"], expected["neighbors"])
+    np.testing.assert_allclose(found["figures"], expected["figures"], rtol=1e-6)
+
+
+def write_fixtures():
+    for scene, (fill, look) in SCENES.items():
+        if not (answers := FIXTURES / f"v{VERSION}{scene}.json").exists():
+            with tempfile.TemporaryDirectory() as folder:
+                (model := fill()).save(path := Path(folder, "snapshot"))
+                saved = gzip.compress(path.read_bytes(), mtime=0)
+            answers.with_suffix(".snapshot.gz").write_bytes(saved)
+            answers.write_text(json.dumps(look(model)) + "\n")
 
 
 if __name__ == "__main__":
-    write_fixture()
+    write_fixtures()

@@ -41,13 +41,13 @@ def warm_up(on_compile: Callable[[], object], config: Config | None = None) -> N
         if config is None or (config.model.index == "auto" and may_approximate(config)):
             cells, point = Cells(1, 1), np.zeros((1, 1), np.float32)
             cells.add(point)
-            cells.nearest(point, 1, 1, 1)
+            cells.nearest(point, np.zeros(1), 1, 1, 1)
 
 
 def _rehearse(adaptive: bool, index: str, joins: bool, keyed: bool) -> None:
     config = load_config(
         {
-            "features": {"x": "number"},
+            "features": {"x": {"kind": "cyclic", "period": 10 * _SAMPLES}},
             "targets": {"y": "deadline" if joins else {"kind": "duration", "from": "a", "to": "b"}},
             "fields": {"key": "key"} if keyed else {},
             "model": {"adaptive": adaptive, "index": index},

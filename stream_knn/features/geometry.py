@@ -113,6 +113,20 @@ def build_geometry(layout: Layout, units: Units, gains: Array, projection: Array
     return Geometry(columns, spans, projection, layout.flat, layout.power)
 
 
+def projected_reach(projection: Array, geometry: Geometry) -> Array:
+    """A projection in units of each number's typical difference."""
+    numbers = geometry.columns[:, : projection.shape[1]]
+    reach: Array = projection * numbers[TYPICAL] / numbers[WEIGHT]
+    return reach
+
+
+def typical_distance(geometry: Geometry) -> float:
+    """About the Euclidean distance between two samples picked at random."""
+    flat, places = np.split(geometry.columns[TYPICAL], [geometry.flat])
+    projected = projected_reach(geometry.projection, geometry).ravel()
+    return math.hypot(*flat, *places[::3], *geometry.spans[TYPICAL], *projected)
+
+
 @inline
 def arc_difference(columns: Array, column: int, first: Array, second: Array) -> float:
     """The weighted great-circle distance between the locations that start at `column`."""

@@ -143,12 +143,27 @@ class ApproximateIndex:
             self._tightness[generation.start] = tightness
         tightness = self._tightness[generation.start]
         # The shortest horizon that reaches the range has the loosest list.
-        shortest = probes.horizons.searchsorted(probes.plan[chosen, UNTIL] - ranges[chosen, UNTIL], "right")
+        shortest = probes.horizons.searchsorted(
+            probes.plan[chosen, UNTIL] - ranges[chosen, UNTIL], "right"
+        )
         within = probes.distances[chosen, shortest, probes.k - 1]
         within = within * (SLACK / tightness) if tightness else np.full(len(chosen), np.inf)
-        found = generation.nodes.nearest(points, within, probes.k, self.breadth, generation.unmasked)
-        chains = generation.start, generation.newest, generation.older
-        rerank(self._window.rows, geometry, probes, ranges, chosen, shortest, *found, *chains, tightness)
+        found = generation.nodes.nearest(
+            points, within, probes.k, self.breadth, generation.unmasked
+        )
+        rerank(
+            self._window.rows,
+            geometry,
+            probes,
+            ranges,
+            chosen,
+            shortest,
+            *found,
+            generation.start,
+            generation.newest,
+            generation.older,
+            tightness,
+        )
 
     def audit(self, probes: Probes, probe: int) -> None:
         """Check one searched probe against exact search, and widen or narrow later searches."""

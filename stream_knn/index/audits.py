@@ -13,7 +13,7 @@ NARROW_AFTER = 4000
 PROBATION = 24
 # The values that audits may scan for each query; an eighth of that after a run without a miss.
 AUDITED_VALUES = 24_000
-PROVEN_AFTER = 50
+PROVEN_AFTER = 200
 MIN_GAP = 32
 _RECALL_MEMORY = 0.99
 

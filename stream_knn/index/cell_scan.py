@@ -12,19 +12,51 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_knn.batch import Array
 from stream_knn.index.cell_store import (
-    BIAS, BLOCK, EARLIER, LANES, LAST_BLOCK, PIVOTS, QUAD, RADIUS, SQUARE, STEP, TILE, tile_from, UNMASKED, USUAL, Store,
-    measure_pivots, nearest_pivot, round_offset,
+    BIAS,
+    BLOCK,
+    EARLIER,
+    LANES,
+    LAST_BLOCK,
+    PIVOTS,
+    QUAD,
+    RADIUS,
+    SQUARE,
+    STEP,
+    TILE,
+    UNMASKED,
+    USUAL,
+    Store,
+    measure_pivots,
+    nearest_pivot,
+    round_offset,
+    tile_from,
 )
 from stream_knn.index.probes import CHUNK, NONE, most_promising
 from stream_knn.kernel import inline, inner, kernel
 from stream_knn.lanes import (
-    Lanes, add_product, add_quads, bits, greater, lesser, load, prefetch, repeat, roots, scratch, shift_in, store, to_float32, where, word,
+    Lanes,
+    add_product,
+    add_quads,
+    bits,
+    greater,
+    lesser,
+    load,
+    prefetch,
+    repeat,
+    roots,
+    scratch,
+    shift_in,
+    store,
+    to_float32,
+    where,
+    word,
 )
 
 # Rounding moves a distance by under this many steps, at four standard deviations.
 _ERROR: Final = 1.2
-# A point reads at least this many nodes for each candidate that it wants.
-_MIN_READ: Final = 8
+# A point reads at least this many nodes for each candidate that it wants, since so few cost
+# little, and a small generation has too few pivots to go by.
+_MIN_READ: Final = 80
 _EMPTY: Final = 2**63 - 1
 _NODE: Final = 2**32 - 1
 
@@ -64,12 +96,15 @@ def _enter(readers: Array, at: int) -> None:
 
 
 @kernel
-def pick(cells: Store, points: Array, within: Array, reach: float, wanted: int, readers: Array) -> None:
+def pick(
+    cells: Store, points: Array, within: Array, reach: float, wanted: int, readers: Array
+) -> None:
     """Enter each point among the readers of the cells that it needs.
 
     Those are the cells whose pivots are no further than the nearest one plus `reach` times the
     usual distance to a pivot, or that point's own if it is greater. Where all distances are much
-    alike, as among embeddings, that is most cells; among clusters it is few.
+    alike, as among embeddings, that is most cells; among clusters it is few. A cell is passed over
+    if its rim is beyond `within`, allowing for an angle that closes as `reach` grows to 2.
     """
     room, readers[:, 0] = cells.extents.shape[1], 0
     tile = scratch(np.float32, TILE * room)
@@ -83,7 +118,10 @@ def pick(cells: Store, points: Array, within: Array, reach: float, wanted: int, 
         furthest = min(nearest + reach * unit, 1e19)
         for first in range(0, int(cells.tally[PIVOTS]), BLOCK):
             lengths = roots(load(squares, first, BLOCK))
-            radii = load(cells.extents[RADIUS], first, BLOCK) + load(cells.extents[STEP], first, BLOCK) * _ERROR
+            radii = (
+                load(cells.extents[RADIUS], first, BLOCK)
+                + load(cells.extents[STEP], first, BLOCK) * _ERROR
+            )
             rims = (radii + min(reach, 2) * bound) * radii + bound * bound
             may_hold = load(squares, first, BLOCK) <= rims
             store(squares, first, where(may_hold & (lengths > furthest), lengths, np.inf))
@@ -119,7 +157,10 @@ def _keep(squares: Array, members: Array, figures: Array, keys: Array, wanted: i
             lane = trailing_zeros(wave)
             wave &= wave - np.uint64(1)
             square = np.float32(max(squares[lane], np.float32(0)))
-            key, before = np.int64(square.view(np.int32)) << 32 | members[lane], repeat(np.int64(0), CHUNK)
+            key, before = (
+                np.int64(square.view(np.int32)) << 32 | members[lane],
+                repeat(np.int64(0), CHUNK),
+            )
             for start in range(0, len(keys), CHUNK):
                 old = load(keys, start, CHUNK)
                 store(keys, start, lesser(greater(shift_in(before, old), key), old))
@@ -136,12 +177,18 @@ def _squares(dots: Lanes, points: Array, reader: Array) -> Lanes:
 
 
 @inline
-def _read_tile(cells: Store, block: int, upcoming: int, work: Work, first: int, count: int, squares: Array) -> None:
+def _read_tile(
+    cells: Store, block: int, upcoming: int, work: Work, first: int, count: int, squares: Array
+) -> None:
     """Measure a block for the TILE readers from `first` of `count`."""
     a, b, c, d = tile_from(first, count)
     codes_a, codes_b, codes_c, codes_d = work.codes[a], work.codes[b], work.codes[c], work.codes[d]
     dots_a = dots_b = dots_c = dots_d = repeat(np.int32(0), BLOCK)
-    codes, ahead, figures = cells.codes[np.uint64(block)], cells.codes[np.uint64(upcoming)], cells.figures[np.uint64(block)]
+    codes, ahead, figures = (
+        cells.codes[np.uint64(block)],
+        cells.codes[np.uint64(upcoming)],
+        cells.figures[np.uint64(block)],
+    )
     for start in range(0, 2 * BLOCK, LANES):
         prefetch(cells.figures[np.uint64(upcoming)], start)
     for start in range(0, BLOCK + LANES, LANES):
@@ -161,16 +208,25 @@ def _read_tile(cells: Store, block: int, upcoming: int, work: Work, first: int, 
 
 
 @kernel
-def read(cells: Store, points: Array, within: Array, work: Work, nodes: Array, lengths: Array) -> None:
+def read(
+    cells: Store, points: Array, within: Array, work: Work, nodes: Array, lengths: Array
+) -> None:
     """Read the cells that were picked. `nodes` and `lengths` are as `Nodes.nearest` gives them."""
     wanted, squares = nodes.shape[1], scratch(np.float32, TILE * BLOCK)
     for cell in range(int(cells.tally[PIVOTS])):
-        readers = work.readers[cell, 1 : 1 + work.readers[cell, 0] * (cells.cells[UNMASKED, cell] > 0)]
+        readers = work.readers[
+            cell, 1 : 1 + work.readers[cell, 0] * (cells.cells[UNMASKED, cell] > 0)
+        ]
         for place in range(len(readers)):
             at, figures = readers[place], work.figures[place]
-            figures[STEP], figures[SQUARE], figures[_SUM] = round_offset(points[at], cells.pivots[cell], work.codes[place])
+            figures[STEP], figures[SQUARE], figures[_SUM] = round_offset(
+                points[at], cells.pivots[cell], work.codes[place]
+            )
             error = _ERROR * (figures[STEP] + cells.extents[STEP, cell])
-            work.errors[at], figures[_LIMIT] = max(work.errors[at], error), (within[at] + error) ** 2
+            work.errors[at], figures[_LIMIT] = (
+                max(work.errors[at], error),
+                (within[at] + error) ** 2,
+            )
             if work.lists[at, wanted - 1] != _EMPTY:
                 figures[_LIMIT] = min(figures[_LIMIT], _square_of(work.lists[at, wanted - 1]))
         block = cells.cells[LAST_BLOCK, cell] if len(readers) else NONE

@@ -15,7 +15,23 @@ from stream_knn.index.probes import NONE
 from stream_knn.index.window import aligned_empty
 from stream_knn.kernel import inline, inner, kernel
 from stream_knn.lanes import (
-    Lanes, count_from, where, add_product, add_up, bits, greater, load, load_some, lowest, magnitude, repeat, rounded, scratch, store, to_int8, word,
+    Lanes,
+    add_product,
+    add_up,
+    bits,
+    count_from,
+    greater,
+    load,
+    load_some,
+    lowest,
+    magnitude,
+    repeat,
+    rounded,
+    scratch,
+    store,
+    to_int8,
+    where,
+    word,
 )
 
 BLOCK: Final = 64  # points
@@ -94,7 +110,12 @@ class Store(NamedTuple):
 def tile_from(first: int, count: int) -> tuple[np.uint64, np.uint64, np.uint64, np.uint64]:
     """The TILE positions from `first`, with the last repeated where there are no more."""
     at, last = np.uint64(first), np.uint64(count - 1)
-    return at, min(at + np.uint64(1), last), min(at + np.uint64(2), last), min(at + np.uint64(3), last)
+    return (
+        at,
+        min(at + np.uint64(1), last),
+        min(at + np.uint64(2), last),
+        min(at + np.uint64(3), last),
+    )
 
 
 @inner
@@ -106,7 +127,9 @@ def measure_pivots(cells: Store, points: Array, first: int, squares: Array) -> N
     a, b, c, d = tile_from(first, len(points))
     count, room = int(cells.tally[PIVOTS]), cells.extents.shape[1]
     for start in range(0, room, BLOCK):
-        to_a = to_b = to_c = to_d = where(count_from(start, BLOCK) < count, repeat(np.float32(0), BLOCK), np.inf)
+        to_a = to_b = to_c = to_d = where(
+            count_from(start, BLOCK) < count, repeat(np.float32(0), BLOCK), np.inf
+        )
         across = cells.across[np.uint64(start // BLOCK)]
         for axis in range(np.uint64(len(across) * (start < count))):
             pivots = load(across[axis], 0, BLOCK)

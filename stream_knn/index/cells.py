@@ -1,4 +1,4 @@
-"""Cells as the nodes of a generation: far cheaper than a graph to add to, and to search in batches."""
+"""Cells as the nodes of a generation: far cheaper than a graph to add to and to search."""
 
 import math
 from typing import Any, Self
@@ -11,7 +11,7 @@ from stream_knn.index.cell_store import BLOCK, BLOCKS, CELL, SQUARE, UNMASKED, S
 from stream_knn.index.probes import share_out
 from stream_knn.index.window import aligned_copy
 
-# For each unit of breadth. No cell with a neighbor is missed once the reach is about 2.
+# For each unit of breadth. The least breadth then held a recall of 0.99 on all the data tried.
 REACH = 1 / 30
 # More points at once would not fit the CPU's cache.
 _BATCH = 512
@@ -43,8 +43,10 @@ class Cells:
         def search(start: int, stop: int) -> None:
             for first in range(start, stop, _BATCH):
                 part = slice(first, min(first + _BATCH, stop))
-                work = self._pick(points[part], within[part], breadth, wanted)
-                cell_scan.read(self._store, points[part], within[part], work, nodes[part], lengths[part])
+                asked = self._store, points[part], within[part]
+                work = cell_scan.Work.allocate(self._store, part.stop - first, wanted)
+                cell_scan.pick(*asked, REACH * breadth, wanted, work.readers)
+                cell_scan.read(*asked, work, nodes[part], lengths[part])
 
         if len(points) >= _PARALLEL_POINTS:
             share_out(search, len(points))
@@ -52,22 +54,16 @@ class Cells:
             search(0, len(points))
         return nodes, lengths
 
-    def _pick(self, points: Array, within: Array, breadth: int, wanted: int) -> cell_scan.Work:
-        work = cell_scan.Work.allocate(self._store, len(points), wanted)
-        cell_scan.pick(self._store, points, within, REACH * breadth, wanted, work.readers)
-        return work
-
-    def read_share(self, points: Array, breadth: int) -> float:
-        readers = self._pick(points, np.full(len(points), np.inf), breadth, 1).readers[:, 0]
-        sizes = self._store.cells[UNMASKED]
-        return float(readers @ sizes / max(len(points) * sizes.sum(), 1))
-
     def state(self) -> dict[str, Any]:
         """For a closed generation. Masking alone changes one, so the rest is shared, not copied."""
         used = slice(int(self._store.tally[BLOCKS]))
         state = self._store._asdict()
         state |= {name: state[name][used] for name in ("codes", "figures", "members")}
-        return state | {name: state[name].copy() for name in ("figures", "cells")} | {"count": self.count}
+        return (
+            state
+            | {name: state[name].copy() for name in ("figures", "cells")}
+            | {"count": self.count}
+        )
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> Self:

@@ -1,66 +1,70 @@
 """Which index serves a window. The choice rests on the config and the data, never on timings.
 
 `auto` compares rough costs, in microseconds for one sample and one query. They were fitted to
-`benchmarks.scaling`, and only their ratio matters.
+`benchmarks.scaling`, and only their ratio matters. Graphs do not compete: cells were faster in
+every case measured.
 """
 
 import numpy as np
 
+from stream_knn.batch import Array
 from stream_knn.config import Config
-from stream_knn.features.geometry import TYPICAL, Geometry
-from stream_knn.index.audits import MIN_BREADTH
-FULL_BREADTH=448
+from stream_knn.features.geometry import Geometry, typical_distance
+from stream_knn.features.layout import SHORT_VECTOR
+from stream_knn.index.embedding import SIGNS
 from stream_knn.index.probes import Index
 
 # Exact search is never wrong, so cells must promise to be this much faster.
-CELLS_MARGIN = 3.0
-# Once built, an approximate index is kept until exact search is well under the point of change.
+CELLS_MARGIN = 2.5
+# Once built, cells are kept until exact search is well under the point of change.
 KEPT = 0.6
-# Boxes stop pruning at about this many equally weighted columns, in a window of 100,000.
-UNPRUNED_COLUMNS = 20
+# Nothing is pruned once neighbors are this share of the typical distance away.
+UNPRUNED = 0.5
 # A scan of more values than this no longer fits the CPU's cache.
 CACHED_VALUES = 4_000_000
+MIN_SAMPLES = 1024
 
 
-def choose_index(config: Config, geometry: Geometry, samples: int, current: Index) -> str:
-    """`auto` goes from exact search to cells, then to HNSW if audits show that cells fail."""
+def choose_index(
+    config: Config,
+    geometry: Geometry,
+    samples: int,
+    current: Index,
+    remoteness: Array = np.empty(0),  # noqa: B008
+) -> str:
+    """`remoteness` has the mean distance of recent samples to their neighbors."""
     if geometry.power != 2:
         return "exact"
     if config.model.index != "auto":
         return config.model.index
-    width = config.width
-    graphs = _graph_cost(width, samples)
-    cells = _cells_cost(width, samples, current.breadth if current.name == "cells" else MIN_BREADTH)
-    worthwhile = min(graphs, CELLS_MARGIN * _cells_cost(width, samples, MIN_BREADTH))
-    if _exact_cost(geometry, width, samples) < worthwhile * (
-        1 if current.name == "exact" else KEPT
-    ):
+    if samples < MIN_SAMPLES:
         return "exact"
-    return "hnsw" if current.name == "hnsw" or graphs < cells else "cells"
+    nearness = float(np.median(remoteness)) if len(remoteness) else np.inf
+    if config.model.metric == "cosine":
+        nearness = (2 * nearness) ** 0.5
+    visited = min(1.0, nearness / max(UNPRUNED * typical_distance(geometry), 1e-300)) ** 2
+    return (
+        "cells"
+        if _gain(config, samples, visited) > (KEPT if current.name == "cells" else 1)
+        else "exact"
+    )
 
 
 def may_approximate(config: Config) -> bool:
     """Whether the window is ever likely to leave exact search."""
     if config.model.index != "auto":
         return config.model.index == "hnsw"
-    is_wide = config.width > UNPRUNED_COLUMNS or config.model.projection
-    return is_wide or config.window.size * config.width > CACHED_VALUES / 4
+    return _gain(config, config.window.size, 1.0) > 1
 
 
-def _cells_cost(width: int, samples: int, breadth: int) -> float:
-    return 12 + width * (0.05 + 0.00002 * samples * min(1.0, breadth / FULL_BREADTH))
-
-
-def _exact_cost(geometry: Geometry, width: int, samples: int) -> float:
-    uncached = 3 if samples * width > CACHED_VALUES else 1
-    if geometry.spans.shape[1] or len(geometry.projection):  # most samples must be measured
-        return samples * (0.008 + 0.00008 * width) * uncached
-    squares = geometry.columns[TYPICAL] ** 2
-    columns = float(squares.sum() ** 2 / max(np.square(squares).sum(), 1e-300))
-    visited: float = min(1.0, (columns / UNPRUNED_COLUMNS) ** 2 * (1e5 / max(samples, 1)) ** 0.3)
-    return samples * visited * 0.00007 * width * (uncached if visited > 0.5 else 1)
-
-
-def _graph_cost(width: int, samples: int) -> float:
-    growth: float = (max(samples, 1000) / 20_000) ** 0.4
-    return (75 + 0.45 * width) * growth
+def _gain(config: Config, samples: int, visited: float) -> float:
+    """Above 1 where cells are worth their risk. A search reads the `visited` share of samples."""
+    width, features = config.width, config.features.values()
+    size = width + (SIGNS - 1) * sum(each.kind == "category" for each in features)
+    cells = 8 + 0.04 * size + samples * visited * (size + 48) * 0.000004
+    if any(each.width > SHORT_VECTOR for each in features):  # most samples must be measured
+        exact = samples * (0.004 + 0.00007 * width)
+    else:
+        exact = samples * visited * (width + 4) * 0.00005 * (1 + config.model.projection)
+    uncached = 2 if samples * visited * width > CACHED_VALUES else 1
+    return (3 + exact * uncached) / (CELLS_MARGIN * cells)

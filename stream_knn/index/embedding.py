@@ -10,7 +10,16 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.batch import Array
-from stream_knn.features.geometry import CAP, PERIOD, START, STOP, TYPICAL, WEIGHT, Geometry
+from stream_knn.features.geometry import (
+    CAP,
+    PERIOD,
+    START,
+    STOP,
+    TYPICAL,
+    WEIGHT,
+    Geometry,
+    projected_reach,
+)
 from stream_knn.index.table import mix
 from stream_knn.kernel import kernel
 
@@ -43,7 +52,10 @@ class Embedding(NamedTuple):
         typical = np.concatenate([now.columns[TYPICAL], now.spans[TYPICAL]])
         shares = [
             np.concatenate(
-                [typical * _weights(each) / _weights(now), _reach(each.projection, now).ravel()]
+                [
+                    typical * _weights(each) / _weights(now),
+                    projected_reach(each.projection, now).ravel(),
+                ]
             )
             for each in (then, now)
         ]
@@ -62,13 +74,6 @@ class Embedding(NamedTuple):
 def _weights(geometry: Geometry) -> Array:
     scalars = np.minimum(geometry.columns[WEIGHT], geometry.columns[CAP])
     return np.concatenate([scalars, geometry.spans[WEIGHT]])
-
-
-def _reach(projection: Array, now: Geometry) -> Array:
-    """A projection in units of each number's typical difference."""
-    numbers = now.columns[:, : projection.shape[1]]
-    reach: Array = projection * numbers[TYPICAL] / numbers[WEIGHT]
-    return reach
 
 
 @kernel

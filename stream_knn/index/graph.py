@@ -60,9 +60,6 @@ class Graph:
         nodes[order, :found], squares[order, :found] = self._search(points[order], found)
         return nodes, np.sqrt(squares)
 
-    def read_share(self, points: Array, breadth: int) -> float:
-        return min(1.0, breadth * LINKS / max(self.count, 1))
-
     def _search(self, points: Array, wanted: int) -> tuple[Array, Array]:
         workers = threads() if len(points) >= PARALLEL_SEARCHES else 1
         try:

@@ -27,9 +27,6 @@ class Nodes(Protocol):
         left out, and a list that has run out of nodes ends in NONE.
         """
 
-    def read_share(self, points: Array, breadth: int) -> float:
-        """The share of all nodes that a search reads."""
-
     def state(self) -> dict[str, Any]: ...
 
     @classmethod

@@ -71,13 +71,18 @@ def rerank(
         plan, seqs, distances = probes.plan[probe], probes.seqs[probe], probes.distances[probe]
         if nodes[at, 0] == FAILED:
             continue
-        if not (nodes[at, -1] == NONE or _sees_enough(rows, plan, nodes[at], start, newest, older, k)):
+        if not (
+            nodes[at, -1] == NONE or _sees_enough(rows, plan, nodes[at], start, newest, older, k)
+        ):
             continue
         shortest = shortest_horizons[at]
         for rank in range(min(_AHEAD, nodes.shape[1])):
             _fetch(rows, nodes[at, rank], start, newest)
         for rank in range(nodes.shape[1]):
-            if nodes[at, rank] == NONE or lengths[at, rank] * tightness > SLACK * distances[shortest, k - 1]:
+            if (
+                nodes[at, rank] == NONE
+                or lengths[at, rank] * tightness > SLACK * distances[shortest, k - 1]
+            ):
                 break
             if rank + _AHEAD < nodes.shape[1]:
                 _fetch(rows, nodes[at, rank + _AHEAD], start, newest)

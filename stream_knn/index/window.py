@@ -15,6 +15,7 @@ from stream_knn.batch import Array
 from stream_knn.features.layout import Layout
 
 _CACHE_LINE = 64
+_WORTH_ALIGNING = 2048  # bytes; finding an address costs more than a small array gains
 
 # Columns of `Rows.stamps`.
 KEY: Final = 0
@@ -44,9 +45,10 @@ class Rows(NamedTuple):
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """An array that starts on a cache line, so that no wide load straddles two."""
-    if (dtype := np.dtype(dtype)).hasobject:
-        return np.empty(shape, dtype)
+    dtype = np.dtype(dtype)
     size = math.prod(shape) * dtype.itemsize
+    if dtype.hasobject or size < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
     return np.ndarray(shape, dtype, memory, start)
@@ -84,11 +86,13 @@ class Window:
 
     @property
     def lo(self) -> int:
-        return int(self.bounds[LO])
+        lo: int = self.bounds.item(LO)
+        return lo
 
     @property
     def hi(self) -> int:
-        return int(self.bounds[HI])
+        hi: int = self.bounds.item(HI)
+        return hi
 
     @property
     def live(self) -> int:

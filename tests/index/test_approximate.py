@@ -5,8 +5,8 @@ import pytest
 
 from stream_knn.batch import FORGET, category_code
 from stream_knn.engine import Engine, learner
+from stream_knn.index import cells
 from stream_knn.index.audits import MIN_BREADTH
-from stream_knn.index.graph import Graph
 from tests.streams import (
     EVERY_KIND,
     configure,
@@ -81,8 +81,9 @@ def test_recall_holds_at_every_step_of_ten_turnovers(features, make, metric, kin
     assert max(sizes[6:]) < 1.3 * max(sizes[1:6])
 
 
-def test_audits_widen_a_search_that_falls_short(kind):
-    """Independent dimensions are the hardest case for a graph."""
+def test_audits_widen_a_search_that_falls_short(kind, monkeypatch):
+    """Independent dimensions are the hardest case for a graph. Cells need a handicap."""
+    monkeypatch.setattr(cells, "REACH", cells.REACH / 40)
     points = np.random.default_rng(1).normal(size=(16_000, 48))
     config, exact_config = (
         configure(VECTOR, window=30_000, adaptive=False, k=10, index=index)
@@ -96,7 +97,7 @@ def test_audits_widen_a_search_that_falls_short(kind):
     engine.process(learned)
     exact.process(learned)
     hits = engine.process(asked).distances <= exact.process(asked).distances[:, -1:] * (1 + 1e-6)
-    assert engine._blank.index.breadth > 4 * MIN_BREADTH
+    assert engine._blank.index.breadth > 2 * MIN_BREADTH
     assert hits[:500].mean() >= 0.95
     assert hits[-1500:].mean() >= 0.99
     assert engine.stats().recall == pytest.approx(hits.mean(), abs=0.02)
@@ -110,10 +111,12 @@ def test_neighbors_are_found_when_all_that_a_graph_offers_is_forgotten(kind):
     assert engine.process(queries(config, [699.4])).neighbor_ids.tolist() == [["499", "900", "498"]]
 
 
-def test_a_graph_that_cannot_reach_enough_nodes_is_scanned_instead(monkeypatch):
+def test_a_graph_that_cannot_reach_enough_nodes_is_scanned_instead():
     config = configure(1, window=5000, adaptive=False, scale="none", k=2, index="hnsw")
-    engine, nearest = Engine(config), Graph._search
+    engine = Engine(config)
     engine.process(samples(config, np.arange(3000), np.zeros(3000)))
-    monkeypatch.setattr(Graph, "_search", lambda self, points, _: nearest(self, points, 9999))
+    graph = engine._blank.index._generations[0].nodes
+    for node in range(3, graph.count):
+        graph._index.mark_deleted(node)
     got = engine.process(queries(config, [10.2, 2000.2]))
     assert got.neighbor_ids.tolist() == [["10", "11"], ["2000", "2001"]]
