@@ -188,7 +188,8 @@ class Learner:
         self.index.measure_by(self.geometry, self.scales)
 
     def _choose_index(self) -> None:
-        name = choose_index(self.plan.config, self.geometry, self.window.live, self.index)
+        config, remoteness = self.plan.config, self._reference[: self._taught]
+        name = choose_index(config, self.geometry, self.window.live, self.index, remoteness)
         if name != self.index.name:
             self._begin_index(name)
 
