@@ -182,6 +182,14 @@ def _shift_in(_: object, before: Any, lanes: Any) -> Any:
     )
 
 
+def _joined(_: object, low: Any, high: Any) -> Any:
+    places = list(range(2 * low.width))
+    result = LanesType(low.dtype, len(places))
+    return result(low, high), lambda _, builder, __, values: _pick(
+        builder, values[0], values[1], places
+    )
+
+
 def _elementwise(name: str) -> Any:
     def typed(_: object, lanes: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -384,7 +392,7 @@ where, shift_in, raised, lane_of = map(_define, (_where, _shift_in, _raised, _la
 add_product, add_quads, count_from = map(_define, (_add_product, _add_quads, _count_from))
 magnitude, roots, rounded = (_define(_elementwise(name)) for name in ("fabs", "sqrt", "rint"))
 bits, count_bits, unless_cleared = map(_define, (_bits, _count_bits, _unless_cleared))
-prefetch, scratch, word = map(_define, (_prefetch, _scratch, _word))
+prefetch, scratch, word, joined = map(_define, (_prefetch, _scratch, _word, _joined))
 lesser, greater = (_define(_pairwise(_extreme(symbol))) for symbol in "<>")
 add_up, lowest = _define(_reduction(_arithmetic("add"))), _define(_reduction(_extreme("<")))
 widen = _define(_conversion("fpext", types.float64))

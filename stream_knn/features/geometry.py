@@ -31,6 +31,7 @@ _FARTHEST: Final = 1e300
 WIDE: Final = 8  # float64 lanes
 _ALL_PRESENT: Final = 2**WIDE - 1
 _WIDER: Final = 32  # float32 lanes
+_LEADING: Final = 4  # one part in this many of a long vector
 
 # Rows of `Geometry.columns` and `Geometry.spans`.
 WEIGHT: Final = 0  # multiplies a difference
@@ -163,9 +164,12 @@ def vector_difference(spans: Array, span: int, power: float, first: Array, secon
 @inline
 def leading_square(geometry: Geometry, first: Array, second: Array) -> float:
     """A quick lower bound on a squared Euclidean distance, from the start of a long vector."""
-    gaps = load(first, 0, _WIDER) - load(second, 0, _WIDER)
+    squares = repeat(np.float32(0), _WIDER)
+    for at in range(0, int(geometry.spans[STOP, 0]) // _LEADING, _WIDER):
+        gaps = load(first, at, _WIDER) - load(second, at, _WIDER)
+        squares = squares + gaps * gaps
     weight: float = geometry.spans[WEIGHT, 0]
-    square: float = add_up(gaps * gaps) * weight * weight
+    square: float = add_up(squares) * weight * weight
     return square
 
 

@@ -12,32 +12,33 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_knn.batch import Array
 from stream_knn.index.cell_store import (
-    BIAS,
-    BLOCK,
     EARLIER,
-    LANES,
     LAST_BLOCK,
     PIVOTS,
-    QUAD,
     RADIUS,
-    SQUARE,
-    STEP,
-    TILE,
+    SIZE,
     UNMASKED,
     USUAL,
     Store,
     measure_pivots,
     nearest_pivot,
-    round_offset,
-    tile_from,
+)
+from stream_knn.index.codes import (
+    BLOCK,
+    ERROR,
+    LANES,
+    SQUARE,
+    STEP,
+    TILE,
+    Readers,
+    encode,
+    measure_tile,
 )
 from stream_knn.index.probes import CHUNK, NONE, most_promising
 from stream_knn.kernel import inline, inner, kernel
 from stream_knn.lanes import (
-    Lanes,
-    add_product,
-    add_quads,
     bits,
+    count_bits,
     greater,
     lesser,
     load,
@@ -47,96 +48,83 @@ from stream_knn.lanes import (
     scratch,
     shift_in,
     store,
-    to_float32,
     where,
-    word,
 )
 
-# Rounding moves a distance by under this many steps, at four standard deviations.
-_ERROR: Final = 1.2
-# A point reads at least this many nodes for each candidate that it wants, since so few cost
-# little, and a small generation has too few pivots to go by.
-_MIN_READ: Final = 80
+# For each candidate that it wants, a point reads at least this many nodes over the number of
+# pivots. Where there are few, the distances to them say little.
+_MIN_READ: Final = 3000
 _EMPTY: Final = 2**63 - 1
 _NODE: Final = 2**32 - 1
-
-# Columns of `Work.figures`, after STEP and SQUARE, for a point's offset from the cell being read.
-_SUM: Final = 2  # of its codes
-_LIMIT: Final = 3  # on a candidate's square
 
 
 class Work(NamedTuple):
     """Scratch space for a batch of points."""
 
-    readers: Array
+    picks: Array
     """int16 [pivots, points + 1]: how many points picked each cell, then which."""
     lists: Array
     """int64 [points, wanted or more]: the bits of each candidate's square, then its node."""
     errors: Array
-    codes: Array
-    """int8 [readers, size or more]"""
-    figures: Array
+    limits: Array
+    """For each reader of a cell, the largest square worth keeping."""
+    readers: Readers
 
     @classmethod
     def allocate(cls, cells: Store, count: int, wanted: int) -> "Work":
-        pivots, size = cells.pivots.shape
         return cls(
-            np.empty((pivots, count + 1), np.int16),
+            np.empty((cells.cells.shape[1], count + 1), np.int16),
             np.full((count, -(-wanted // CHUNK) * CHUNK), _EMPTY),
             np.zeros(count, np.float32),
-            np.empty((count, -(-size // LANES) * LANES), np.int8),
-            np.empty((count, 4), np.float32),
+            np.empty(count, np.float32),
+            Readers.allocate(count, cells.pivots.shape[1]),
         )
 
 
 @inline
-def _enter(readers: Array, at: int) -> None:
-    readers[0] += 1
-    readers[readers[0]] = at
+def _enter(picks: Array, at: int) -> None:
+    picks[0] += 1
+    picks[np.uint16(picks[0])] = at
 
 
 @kernel
-def pick(
-    cells: Store, points: Array, within: Array, reach: float, wanted: int, readers: Array
-) -> None:
-    """Enter each point among the readers of the cells that it needs.
+def pick(cells: Store, points: Array, within: Array, reach: float, wanted: int, work: Work) -> None:
+    """Enter each point among the picks of the cells that it needs.
 
     Those are the cells whose pivots are no further than the nearest one plus `reach` times the
     usual distance to a pivot, or that point's own if it is greater. Where all distances are much
     alike, as among embeddings, that is most cells; among clusters it is few. A cell is passed over
     if its rim is beyond `within`, allowing for an angle that closes as `reach` grows to 2.
     """
-    room, readers[:, 0] = cells.extents.shape[1], 0
-    tile = scratch(np.float32, TILE * room)
+    room, count, work.picks[:, 0] = cells.extents.shape[1], int(cells.tally[PIVOTS]), 0
+    tile, all_squares = scratch(np.float32, TILE * BLOCK), scratch(np.float32, TILE * room)
     for at in range(len(points)):
         if at % TILE == 0:
-            measure_pivots(cells, points, at, tile)
-        squares = tile[at % TILE * room : (at % TILE + 1) * room]
+            measure_pivots(cells, points[at:], work.readers, tile, all_squares)
+        squares = all_squares[at % TILE * room : (at % TILE + 1) * room]
         nearest, read = math.sqrt(squares[max(nearest_pivot(squares), 0)]), 0
-        bound = min(within[at], 1e19)
-        unit = max(nearest, math.sqrt(cells.tally[USUAL]))
-        furthest = min(nearest + reach * unit, 1e19)
-        for first in range(0, int(cells.tally[PIVOTS]), BLOCK):
+        # A pivot near enough to matter was rounded by about the same step as the point.
+        error = 2 * ERROR * work.readers.figures[at % TILE, STEP]
+        bound, unit = min(within[at], 1e19), max(nearest, math.sqrt(cells.tally[USUAL]))
+        furthest = min(nearest + reach * unit + 2 * error, 1e19)
+        for first in range(0, count, BLOCK):
             lengths = roots(load(squares, first, BLOCK))
-            radii = (
-                load(cells.extents[RADIUS], first, BLOCK)
-                + load(cells.extents[STEP], first, BLOCK) * _ERROR
-            )
+            radii = load(cells.extents[RADIUS], first, BLOCK) + error
             rims = (radii + min(reach, 2) * bound) * radii + bound * bound
             may_hold = load(squares, first, BLOCK) <= rims
             store(squares, first, where(may_hold & (lengths > furthest), lengths, np.inf))
             lanes = bits(may_hold & (lengths <= furthest))
             while lanes:
-                cell = first + int(np.int64(trailing_zeros(lanes)))
+                cell = np.uint64(first) + trailing_zeros(lanes)
                 lanes &= lanes - np.uint64(1)
-                _enter(readers[cell], at)
+                _enter(work.picks[cell], at)
                 read += cells.cells[UNMASKED, cell]
-        while read < _MIN_READ * wanted:
-            cell = nearest_pivot(squares)
-            if cell == NONE:
+        while read * count < _MIN_READ * wanted:
+            other = nearest_pivot(squares)
+            if other == NONE:
                 break
-            _enter(readers[cell], at)
-            read, squares[cell] = read + cells.cells[UNMASKED, cell], np.inf
+            _enter(work.picks[other], at)
+            read, squares[other] = read + cells.cells[UNMASKED, other], np.inf
 
 
 @inline
@@ -145,11 +133,19 @@ def _square_of(key: int) -> np.float32:
     return square
 
 
+@inline
+def _limit(keys: Array, wanted: int, limit: np.float32) -> np.float32:
+    last = keys[np.uint64(wanted - 1)]
+    return limit if last == _EMPTY else min(limit, _square_of(last))
+
+
 @inner
-def _keep(squares: Array, members: Array, figures: Array, keys: Array, wanted: int) -> None:
-    """Put the points of a block that are within a reader's limit into its list."""
+def _keep(
+    squares: Array, members: Array, limit: np.float32, keys: Array, wanted: int
+) -> np.float32:
+    """Put the points of a block that are within a reader's limit into its list; tighten that."""
     some = load(squares, 0, BLOCK)
-    lanes = bits(some <= figures[_LIMIT])
+    lanes = bits(some <= limit)
     while lanes:
         wave = most_promising(some, lanes, wanted)
         lanes ^= wave
@@ -165,46 +161,48 @@ def _keep(squares: Array, members: Array, figures: Array, keys: Array, wanted: i
                 old = load(keys, start, CHUNK)
                 store(keys, start, lesser(greater(shift_in(before, old), key), old))
                 before = old
-        if keys[wanted - 1] != _EMPTY:
-            figures[_LIMIT] = min(figures[_LIMIT], _square_of(keys[wanted - 1]))
-        lanes &= bits(some <= figures[_LIMIT])
+        limit = _limit(keys, wanted, limit)
+        lanes &= bits(some <= limit)
+    return limit
 
 
 @inline
-def _squares(dots: Lanes, points: Array, reader: Array) -> Lanes:
-    products = to_float32(dots - np.int32(reader[_SUM]) * BIAS) * load(points[STEP], 0, BLOCK)
-    return add_product(load(points[SQUARE], 0, BLOCK) + reader[SQUARE], products, -2 * reader[STEP])
-
-
-@inline
-def _read_tile(
-    cells: Store, block: int, upcoming: int, work: Work, first: int, count: int, squares: Array
-) -> None:
-    """Measure a block for the TILE readers from `first` of `count`."""
-    a, b, c, d = tile_from(first, count)
-    codes_a, codes_b, codes_c, codes_d = work.codes[a], work.codes[b], work.codes[c], work.codes[d]
-    dots_a = dots_b = dots_c = dots_d = repeat(np.int32(0), BLOCK)
-    codes, ahead, figures = (
-        cells.codes[np.uint64(block)],
-        cells.codes[np.uint64(upcoming)],
-        cells.figures[np.uint64(block)],
-    )
-    for start in range(0, 2 * BLOCK, LANES):
-        prefetch(cells.figures[np.uint64(upcoming)], start)
-    for start in range(0, BLOCK + LANES, LANES):
-        prefetch(cells.members[np.uint64(upcoming)], start)
-    for quad in range(len(codes)):
-        for start in range(0, BLOCK, LANES):
-            prefetch(ahead[quad], start)
-        some = load(codes[quad], 0, BLOCK)
-        dots_a = add_quads(dots_a, some, word(codes_a, quad * QUAD))
-        dots_b = add_quads(dots_b, some, word(codes_b, quad * QUAD))
-        dots_c = add_quads(dots_c, some, word(codes_c, quad * QUAD))
-        dots_d = add_quads(dots_d, some, word(codes_d, quad * QUAD))
-    store(squares, 0, _squares(dots_a, figures, work.figures[a]))
-    store(squares, BLOCK, _squares(dots_b, figures, work.figures[b]))
-    store(squares, 2 * BLOCK, _squares(dots_c, figures, work.figures[c]))
-    store(squares, 3 * BLOCK, _squares(dots_d, figures, work.figures[d]))
+def _read_cell(cells: Store, cell: int, picks: Array, work: Work, wanted: int, tile: Array) -> None:
+    """Go through a cell's blocks, newest first, until only masked points are left."""
+    block, left = cells.cells[LAST_BLOCK, cell], cells.cells[UNMASKED, cell]
+    filled = (cells.cells[SIZE, cell] - 1) % BLOCK + 1
+    while left > 0:
+        members, squares = (
+            cells.members[np.uint64(block)],
+            load(cells.coded.figures[np.uint64(block), SQUARE], 0, BLOCK),
+        )
+        left -= count_bits(bits(squares == squares))
+        upcoming = members[EARLIER] if left > 0 else block
+        for start in range(0, BLOCK + LANES, LANES):
+            prefetch(cells.members[np.uint64(upcoming)], start)
+        for start in range(0, 2 * BLOCK, LANES):
+            prefetch(cells.coded.figures[np.uint64(upcoming)], start)
+        for first in range(0, len(picks), TILE):
+            measure_tile(
+                cells.coded,
+                block,
+                filled,
+                block if first else upcoming,
+                work.readers,
+                first,
+                len(picks),
+                tile,
+            )
+            for place in range(np.uint64(first), np.uint64(min(first + TILE, len(picks)))):
+                mine, limit = (
+                    tile[(place - np.uint64(first)) * np.uint64(BLOCK) :],
+                    work.limits[place],
+                )
+                if bits(load(mine, 0, BLOCK) <= limit):
+                    work.limits[place] = _keep(
+                        mine, members, limit, work.lists[np.uint16(picks[place])], wanted
+                    )
+        block, filled = upcoming, BLOCK
 
 
 @kernel
@@ -212,34 +210,28 @@ def read(
     cells: Store, points: Array, within: Array, work: Work, nodes: Array, lengths: Array
 ) -> None:
     """Read the cells that were picked. `nodes` and `lengths` are as `Nodes.nearest` gives them."""
-    wanted, squares = nodes.shape[1], scratch(np.float32, TILE * BLOCK)
+    wanted, tile = nodes.shape[1], scratch(np.float32, TILE * BLOCK)
     for cell in range(int(cells.tally[PIVOTS])):
-        readers = work.readers[
-            cell, 1 : 1 + work.readers[cell, 0] * (cells.cells[UNMASKED, cell] > 0)
-        ]
-        for place in range(len(readers)):
-            at, figures = readers[place], work.figures[place]
-            figures[STEP], figures[SQUARE], figures[_SUM] = round_offset(
-                points[at], cells.pivots[cell], work.codes[place]
+        picks = work.picks[cell, 1 : 1 + work.picks[cell, 0]]
+        if not len(picks) or not cells.cells[UNMASKED, cell]:
+            continue
+        newest = cells.cells[LAST_BLOCK, cell]
+        used = ((cells.cells[SIZE, cell] - 1) % BLOCK // LANES + 1) * cells.coded.codes[0, 0].size
+        for start in range(0, 2 * BLOCK, LANES):
+            prefetch(cells.coded.figures[newest], start)
+        prefetch(cells.members[newest], EARLIER)
+        share = (used // LANES // len(picks) + 1) * LANES
+        for place in range(len(picks)):
+            for start in range(place * share, min((place + 1) * share, used), LANES):
+                prefetch(cells.coded.codes[newest], start)
+            at = np.uint16(picks[place])
+            encode(points[at], cells.pivots[cell], work.readers, place)
+            error = ERROR * (work.readers.figures[place, STEP] + cells.extents[STEP, cell])
+            work.errors[at] = max(work.errors[at], error)
+            work.limits[place] = _limit(
+                work.lists[at], wanted, np.float32((within[at] + error) ** 2)
             )
-            error = _ERROR * (figures[STEP] + cells.extents[STEP, cell])
-            work.errors[at], figures[_LIMIT] = (
-                max(work.errors[at], error),
-                (within[at] + error) ** 2,
-            )
-            if work.lists[at, wanted - 1] != _EMPTY:
-                figures[_LIMIT] = min(figures[_LIMIT], _square_of(work.lists[at, wanted - 1]))
-        block = cells.cells[LAST_BLOCK, cell] if len(readers) else NONE
-        while block != NONE:
-            members = cells.members[block]
-            for first in range(0, len(readers), TILE):
-                upcoming = block if first or members[EARLIER] == NONE else members[EARLIER]
-                _read_tile(cells, block, upcoming, work, first, len(readers), squares)
-                for place in range(first, min(first + TILE, len(readers))):
-                    mine, figures = squares[(place - first) * BLOCK :], work.figures[place]
-                    if bits(load(mine, 0, BLOCK) <= figures[_LIMIT]):
-                        _keep(mine, members, figures, work.lists[readers[place]], wanted)
-            block = members[EARLIER]
+        _read_cell(cells, cell, picks, work, wanted, tile)
     for at in range(len(points)):
         for place in range(wanted):
             key = work.lists[at, place]

@@ -7,12 +7,13 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.index import cell_scan
-from stream_knn.index.cell_store import BLOCK, BLOCKS, CELL, SQUARE, UNMASKED, Store, add
+from stream_knn.index.cell_store import BLOCKS, CELL, UNMASKED, Store, add
+from stream_knn.index.codes import BLOCK, SQUARE, TILE, Coded, Readers
 from stream_knn.index.probes import share_out
 from stream_knn.index.window import aligned_copy
 
 # For each unit of breadth. The least breadth then held a recall of 0.99 on all the data tried.
-REACH = 1 / 30
+REACH = 0.03
 # More points at once would not fit the CPU's cache.
 _BATCH = 512
 # Threads pay for themselves from about this many points.
@@ -25,12 +26,12 @@ class Cells:
         self._store = Store.allocate(size, capacity)
 
     def add(self, points: Array) -> None:
-        add(self._store, points, self.count)
+        add(self._store, points, self.count, Readers.allocate(TILE + 1, points.shape[1]))
         self.count += len(points)
 
     def mask(self, nodes: Array) -> None:
         blocks, lanes = np.divmod(self._store.places[nodes], BLOCK)
-        self._store.figures[blocks, SQUARE, lanes] = np.nan
+        self._store.coded.figures[blocks, SQUARE, lanes] = np.nan
         np.subtract.at(self._store.cells[UNMASKED], self._store.members[blocks, CELL], 1)
 
     def nearest(
@@ -45,7 +46,7 @@ class Cells:
                 part = slice(first, min(first + _BATCH, stop))
                 asked = self._store, points[part], within[part]
                 work = cell_scan.Work.allocate(self._store, part.stop - first, wanted)
-                cell_scan.pick(*asked, REACH * breadth, wanted, work.readers)
+                cell_scan.pick(*asked, REACH * breadth, wanted, work)
                 cell_scan.read(*asked, work, nodes[part], lengths[part])
 
         if len(points) >= _PARALLEL_POINTS:
@@ -56,18 +57,17 @@ class Cells:
 
     def state(self) -> dict[str, Any]:
         """For a closed generation. Masking alone changes one, so the rest is shared, not copied."""
-        used = slice(int(self._store.tally[BLOCKS]))
-        state = self._store._asdict()
-        state |= {name: state[name][used] for name in ("codes", "figures", "members")}
-        return (
-            state
-            | {name: state[name].copy() for name in ("figures", "cells")}
-            | {"count": self.count}
-        )
+        store, used = self._store, slice(int(self._store.tally[BLOCKS]))
+        return store._asdict() | {
+            "cells": store.cells.copy(),
+            "members": store.members[used],
+            "coded": [store.coded.codes[used], store.coded.figures[used].copy()],
+            "count": self.count,
+        }
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> Self:
-        cells = cls.__new__(cls)
-        cells._store = Store._make(aligned_copy(state[name]) for name in Store._fields)
+        cells, coded = cls.__new__(cls), Coded._make(map(aligned_copy, state["coded"]))
+        cells._store = Store._make([*(np.array(state[name]) for name in Store._fields[:-1]), coded])
         cells.count = state["count"]
         return cells

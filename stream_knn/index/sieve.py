@@ -43,7 +43,6 @@ _ROUNDING: Final = 4e-7  # of one float32 value, with margin
 _SUMMING: Final = 1.0005  # of a float32 sum over thousands of columns
 _CANCELING = 0.99  # of a sum along a direction, whose terms may be far larger than it
 _LARGEST: Final = 1e30
-_CACHE_LINE: Final = 16  # float32 values
 # Higher powers would leave float32's range. The largest difference is a lower bound for them.
 _MAX_POWER: Final = 4.0
 # Read as an integer, a float32 is its own base-2 logarithm to within 0.087, scaled and shifted.
@@ -133,9 +132,10 @@ def _fold(bounds: Lanes, parts: Lanes, power: float) -> Lanes:
 
 
 @inline
-def _fetch(values: Array, count: int) -> None:
-    for start in range(0, count, _CACHE_LINE):
-        prefetch(values, start)
+def _fetch(values: Array, start: int) -> None:
+    """Ask for BLOCK values, which fill two cache lines."""
+    prefetch(values, start)
+    prefetch(values, start + BLOCK // 2)
 
 
 @inline
@@ -144,12 +144,12 @@ def sift_block(values: Array, point: Point, upcoming: Array) -> Lanes:
     bounds = repeat(np.float32(0), BLOCK)
     for at in range(point.plain):
         column = point.order[at]
-        _fetch(upcoming[column], BLOCK)
+        _fetch(upcoming[column], 0)
         parts = (load(values[column], 0, BLOCK) - point.values[at]) * point.gains[at]
         bounds = add_product(bounds, parts, parts)
     for at in range(max(point.plain, 0), len(point.order)):
         column = point.order[at]
-        _fetch(upcoming[column], BLOCK)
+        _fetch(upcoming[column], 0)
         gaps = magnitude(load(values[column], 0, BLOCK) - point.values[at])
         gain, cycle = point.gains[at], point.rules[CYCLE, column]
         if cycle == DISCRETE:
@@ -179,12 +179,14 @@ def sift_boxes(boxes: Array, point: Point, upcoming: Array) -> Lanes:
     """A lower bound for the samples in each of BLOCK boxes; see `sift_block`."""
     bounds = repeat(np.float32(0), BLOCK)
     for at in range(point.plain):
-        _fetch(upcoming[point.order[at]], 2 * BLOCK)
+        _fetch(upcoming[point.order[at]], 0)
+        _fetch(upcoming[point.order[at]], BLOCK)
         above, below = _reaches(boxes, point, at)
         parts = greater(greater(above, below), 0) * point.gains[at]
         bounds = add_product(bounds, parts, parts)
     for at in range(max(point.plain, 0), len(point.order)):
-        _fetch(upcoming[point.order[at]], 2 * BLOCK)
+        _fetch(upcoming[point.order[at]], 0)
+        _fetch(upcoming[point.order[at]], BLOCK)
         above, below = _reaches(boxes, point, at)
         gaps, gain = greater(greater(above, below), 0), point.gains[at]
         column = point.order[at]
