@@ -232,8 +232,8 @@ def read(
                 work.lists[at], wanted, np.float32((within[at] + error) ** 2)
             )
         _read_cell(cells, cell, picks, work, wanted, tile)
-    for at in range(len(points)):
+    for point in range(len(points)):
         for place in range(wanted):
-            key = work.lists[at, place]
-            nodes[at, place] = NONE if key == _EMPTY else key & _NODE
-            lengths[at, place] = math.sqrt(_square_of(key)) - work.errors[at]
+            key = work.lists[point, place]
+            nodes[point, place] = NONE if key == _EMPTY else key & _NODE
+            lengths[point, place] = math.sqrt(_square_of(key)) - work.errors[point]

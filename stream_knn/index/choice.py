@@ -30,7 +30,7 @@ def choose_index(
     geometry: Geometry,
     samples: int,
     current: Index,
-    remoteness: Array = np.empty(0),  # noqa: B008
+    remoteness: Array,
 ) -> str:
     """`remoteness` has the mean distance of recent samples to their neighbors."""
     if geometry.power != 2:

@@ -4,6 +4,7 @@ It returns what measuring every sample would, however it is arranged. So it is n
 it may seal and merge segments whenever the searches so far have paid for that.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -33,8 +34,8 @@ UNMERGED = 8192
 UNSEALED = 512
 # Beyond this many typical distances from the origin, float32 makes the sieve coarse.
 MAX_OFFSET = 100.0
-# Threads pay for themselves from about this many probes times samples.
-PARALLEL_WORK = 1_000_000
+# Threads pay for themselves from about this much `_effort`, which takes a millisecond or two.
+PARALLEL_EFFORT = 15_000_000
 
 _OPEN_END = 2**62
 
@@ -96,7 +97,7 @@ class ExactIndex:
             self._blocks = self._blocks.moved(first, self._filled, hi)
             self._room = self._blocks.end
         shared = window.rows, self._geometry, self._blocks, probes, ranges
-        is_shared = count >= 32 and self._sealing and count * window.live >= PARALLEL_WORK
+        is_shared = count >= 32 and self._sealing and self._effort(probes, count) >= PARALLEL_EFFORT
         own = 0 if is_shared else count
         self._stretch = scan(*shared, 0, own, afresh, self._filled, hi, self._stretch)
         self._filled = hi
@@ -106,6 +107,10 @@ class ExactIndex:
                 self._stretch = scan(*shared, start, stop, afresh, hi, hi, self._stretch)
 
             share_out(work, count)
+
+    def _effort(self, probes: Probes, count: int) -> float:
+        width = self._columns + probes.vectors.shape[1]
+        return count * len(probes.horizons) * probes.k * width * math.sqrt(self._window.live)
 
     def _drop_expired(self, lo: int) -> None:
         self._sealed = [segment for segment in self._sealed if segment.stop > lo]
