@@ -51,12 +51,16 @@ def cpu_seconds(process):
     return times.user + times.system
 
 
+def standardized_numbers(table):
+    values = np.column_stack([table[name].to_numpy() for name in NUMBERS])
+    return np.nan_to_num((values - np.nanmean(values, 0)) / np.nanstd(values, 0))
+
+
 def flight_pairs(data, count):
     """Each labeled flight as a query and as a sample, standardized, going round as needed."""
     table = csv.read_csv(Path(data, "flights.csv.gz"))
     table = table.filter(table["late"].is_valid())
-    values = np.column_stack([table[name].to_numpy() for name in NUMBERS])
-    rows = np.nan_to_num((values - np.nanmean(values, 0)) / np.nanstd(values, 0)).tolist()
+    rows = standardized_numbers(table).tolist()
     labels = table["late"].to_pylist()
     for number in range(count):
         query = {"id": f"f{number}", **dict(zip(NUMBERS, rows[number % len(rows)], strict=True))}

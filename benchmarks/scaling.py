@@ -12,12 +12,13 @@ import psutil
 from benchmarks.common import BATCH, cpu_time, feed, mixed, one_core, show
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, category_code
 from stream_knn.engine import Engine, warm_up
+from stream_knn.index.approximate import MAX_GENERATION
 from stream_knn.index.graph import LINKS
 from stream_knn.snapshot import read_snapshot, write_snapshot
 from tests.streams import configure, drifting_clusters, events, queries, samples
 
 TEXTBOOK = {"adaptive": False, "k": 10}
-TIMED = 6144
+TIMED, WARMING = 6144, 2048
 
 
 def tabular(rng, rows, size):
@@ -48,20 +49,27 @@ def fill(engine, points, role=SAMPLE):
         engine.process(events(engine.config, role, part, (part[:, 0] > 0).astype(int), ids=ids))
 
 
-def steady(make, size, window, index, timed=TIMED):
-    """CPU seconds for a sample and a query on a full window, bytes a sample, and the index used."""
-    points = make(np.random.default_rng(size), window + 2 * timed, size)
+def steady(points, window, index):
+    """CPU seconds for a sample and a query on a full window, bytes a sample, and the index used.
+
+    All of the points after the window are timed, bar a few that warm up.
+    """
+    size, start = points.shape[1], window + WARMING
     config = configure(size if size <= 32 else vector(size), window=window, index=index, **TEXTBOOK)
-    batches = [
-        mixed(config, part[:-1], part[1:], at * 10**6)
-        for at, part in enumerate(np.split(points[window:], 2))
-    ]
+    warming = mixed(config, points[window:start], points[window + 1 : start + 1])
+    timed = mixed(config, points[start:-1], points[start + 1 :], 10**6)
     before, engine = resident(), Engine(config)
     with one_core():
         fill(engine, points[:window])
-        feed(engine, batches[0])
-        seconds = cpu_time(lambda: feed(engine, batches[1])) / timed
+        feed(engine, warming)
+        seconds = cpu_time(lambda: feed(engine, timed)) / (len(points) - start)
     return seconds, (resident() - before) / window, engine.stats().index
+
+
+def _cycle(make, size, window, index):
+    """Timed for long enough to take in the merges of segments, or the life of a generation."""
+    timed = window // 2 if index == "exact" else min(window // 2, MAX_GENERATION)
+    return steady(make(np.random.default_rng(size), window + WARMING + timed, size), window, index)
 
 
 def apart(function, *given):
@@ -74,10 +82,11 @@ def growth():
     rows = []
     for make, size, index, raw in (
         (tabular, 12, "exact", 8 * 12),
+        (drifting_clusters, 128, "auto", 4 * 128),
         (drifting_clusters, 128, "hnsw", 4 * 128),
     ):
         (small, _, _), (large, memory, _) = (
-            apart(steady, make, size, window, index) for window in (10**5, 10**6)
+            apart(_cycle, make, size, window, index) for window in (10**5, 10**6)
         )
         links = 4 * (2 * LINKS + 1) * (index == "hnsw")
         raw += sys.getsizeof(str(10**9))
@@ -98,27 +107,31 @@ def growth():
 
 
 def auto():
+    """An index that would take minutes is not run. Its last time stands in: it can only grow."""
     cases = [(tabular, size) for size in (2, 12, 24)] + [(independent, 16)]
     cases += [(drifting_clusters, size) for size in (32, 128, 768)]
-    rows = []
+    rows, windows = [], (1000, 10_000, 100_000, 10**6)
     for make, size in cases:
-        cells = []
-        for window in (1000, 4000, 30_000):
-            # Beyond this an exact scan takes milliseconds, and the run too long.
-            indexes = ["hnsw"] + ["exact"] * (size * window < 3_500_000)
-            times = {index: steady(make, size, window, index, TIMED // 3)[0] for index in indexes}
-            seconds, _, chosen = steady(make, size, window, "auto", TIMED // 3)
+        cells, times = [], {}
+        for window in windows:
+            points = make(np.random.default_rng(size), window + WARMING + TIMED // 2, size)
+            values = size * window
+            runs = {
+                "exact": values < (4e7 if size <= 32 else 2e6),
+                "hnsw": window < 10**6 and values < 4e7,
+            }
+            times |= {index: steady(points, window, index)[0] for index in runs if runs[index]}
+            seconds, _, chosen = steady(points, window, "auto")
             both = " / ".join(
-                f"{times[index] * 1e6:.0f}" if index in times else "-"
-                for index in ("exact", "hnsw")
+                f"{'' if runs[each] else '>'}{times[each] * 1e6:.0f}" for each in runs
             )
-            cells.append(f"{both}: {chosen} {seconds / min(times.values()):.2f}x")
+            cells.append(
+                f"{both}: {chosen} {seconds * 1e6:.0f} ({seconds / min(times.values()):.2f}x)"
+            )
         rows.append([f"{make.__name__}, {size}", *cells])
-    show(
-        "µs exact / HNSW: what auto chose, and its time over the better",
-        ["", "1,000", "4,000", "30,000"],
-        rows,
-    )
+        print(rows[-1], file=sys.stderr)
+    title = "µs exact / HNSW: what auto chose, its µs, and those over the better"
+    show(title, ["", *(f"{window:,}" for window in windows)], rows)
 
 
 def _waiting_megabytes():

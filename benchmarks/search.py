@@ -18,12 +18,13 @@ from benchmarks.common import (
     stream_file,
     wall_time,
 )
-from benchmarks.kafka_bench import NUMBERS
+from benchmarks.kafka_bench import standardized_numbers
 from benchmarks.search_peers import PEERS
 from stream_knn.engine import Engine
 from tests.streams import configure, drifting_clusters, queries, samples
 
 K, BLOCK, RECALL, RATIOS = 10, 256, 0.99, (1, 20)
+AMPLE = 0.998
 CHECKS = 6  # steps at which recall is measured; the worst counts
 # A peer's inserts are timed on this many samples at most, so that a run ends in minutes. That
 # spares the graphs most of the recall that they lose over a turnover.
@@ -31,16 +32,19 @@ GRAPH_STEPS = 4608
 
 
 def flights(data):
-    table = csv.read_csv(stream_file(data, "flights"))
-    values = np.column_stack([table[name].to_numpy() for name in NUMBERS])
-    return np.nan_to_num((values - np.nanmean(values, 0)) / np.nanstd(values, 0)), 50_000
+    return standardized_numbers(csv.read_csv(stream_file(data, "flights"))), 50_000
+
+
+def sentences(data):
+    """Real embeddings, which `benchmarks.sentences` writes."""
+    return np.load(data / "sentences.npy"), 100_000
 
 
 def clusters(size):
     return lambda _: (drifting_clusters(np.random.default_rng(size), 150_000, size), 100_000)
 
 
-PARTS = {"flights": flights, "128": clusters(128), "384": clusters(384)}
+PARTS = {"flights": flights, "128": clusters(128), "384": clusters(384), "sentences": sentences}
 
 
 def kth_distances(held, asked):
@@ -66,14 +70,19 @@ def measure_peer(name, points, window):
         if start not in checks:
             continue
         true = kth_distances(points[start + BLOCK - window : start + BLOCK], asked)
-        for breadth in peer.BREADTHS:
+        for breadth in list(seconds):
+            if breadth not in seconds:
+                break
             before = time.process_time()
             seqs = peer.search(asked, K, breadth)
             seconds[breadth] += time.process_time() - before
             distances = np.linalg.norm(points[seqs] - asked[:, None], axis=2)
             worst[breadth] = min(worst.get(breadth, 1), recall(true, distances))
+            if worst[breadth] >= AMPLE:  # far broader searches can only cost more
+                seconds = {each: seconds[each] for each in seconds if each <= 2 * breadth}
     # A peer that never holds the recall is shown at the cheapest breadth that comes near its best.
-    enough = RECALL if max(worst.values()) >= RECALL else max(worst.values()) - 0.002
+    most = max(map(worst.get, seconds))
+    enough = RECALL if most >= RECALL else most - 0.002
     best = min((breadth for breadth in seconds if worst[breadth] >= enough), key=seconds.get)
     return inserting / len(starts) / BLOCK, seconds[best] / CHECKS / BLOCK, worst[best]
 

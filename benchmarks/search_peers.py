@@ -4,6 +4,8 @@ A peer takes a block of samples at a time, in place of the oldest. `search` retu
 numbers. `BREADTHS` are the settings of its speed-for-recall knob, cheapest first.
 """
 
+from functools import partial
+
 import faiss
 import hnswlib
 import numpy as np
@@ -15,7 +17,7 @@ faiss.omp_set_num_threads(1)
 class Hnswlib:
     """Replaces in place: an insert under an old label updates that node."""
 
-    BREADTHS = (10, 16, 24, 32, 48, 64, 96, 160, 256)
+    BREADTHS = (10, 16, 24, 32, 48, 64, 96, 128, 160, 200, 256, 384)
 
     def __init__(self, points, links, build_breadth):
         self.size = self.count = len(points)
@@ -63,7 +65,7 @@ class USearch:
 class FaissFlat:
     """Exact, over a ring of vectors."""
 
-    BREADTHS = (None,)
+    BREADTHS = (1,)
 
     def __init__(self, points):
         self.ring, self.seqs, self.count = points.copy(), np.arange(len(points)), len(points)
@@ -80,11 +82,11 @@ class FaissFlat:
 class FaissLists:
     """Inverted lists, trained on the first window. Training again is not charged for."""
 
-    BREADTHS = (2, 4, 6, 8, 12, 16, 24, 32, 64)
+    BREADTHS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512)
 
-    def __init__(self, points, lists):
+    def __init__(self, points, recipe):
         self.size = self.count = len(points)
-        self.index = faiss.index_factory(points.shape[1], f"IVF{lists},Flat")
+        self.index = faiss.index_factory(points.shape[1], recipe)
         self.index.cp.niter, self.index.cp.max_points_per_centroid = 8, 48
         self.index.train(points)
         self.index.set_direct_map_type(faiss.DirectMap.Hashtable)
@@ -101,11 +103,14 @@ class FaissLists:
         return self.index.search(points, k)[1]
 
 
+CODES = ("Flat", "SQfp16", "SQ8")
 PEERS = {
     "hnswlib M=16 ef_c=200": lambda points: Hnswlib(points, 16, 200),
     "hnswlib M=32 ef_c=128": lambda points: Hnswlib(points, 32, 128),
     "USearch M=32 ef_c=128": lambda points: USearch(points, 32, 128),
     "faiss flat": FaissFlat,
-    "faiss IVF256": lambda points: FaissLists(points, 256),
-    "faiss IVF1024": lambda points: FaissLists(points, 1024),
+    **{
+        f"faiss {recipe}": partial(FaissLists, recipe=recipe)
+        for recipe in (f"IVF{lists},{codes}" for lists in (256, 512, 1024) for codes in CODES)
+    },
 }

@@ -11,11 +11,11 @@ def load_kernels() -> bool:
     from numba.core import event
 
     from stream_knn.engine import warm_up
-    from stream_knn.kafka.partitioner import partitions_of
+    from stream_knn.kafka.worker import load_own_kernels
 
     with event.install_recorder("numba:compile") as compiled:
         warm_up(lambda: None)
-        partitions_of([b""], 1)
+        load_own_kernels()
     return bool(compiled.buffer)
 
 
