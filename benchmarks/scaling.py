@@ -209,7 +209,8 @@ def _variants(rng, rows):
         "join": ({"join": {}}, None),
         "forgetting 1 in 10": ({}, None),
         "10 keys": ({"fields": {"key": "key"}}, None),
-        "2,000 keys": ({"fields": {"key": "key"}}, None),
+        "2,000 keys, 300 samples each": ({"fields": {"key": "key"}}, None),
+        "2,000 keys, just begun": ({"fields": {"key": "key"}}, None),
         "adaptive": ({"adaptive": True, "k": None}, None),
         "adaptive, projection": ({"adaptive": True, "k": None, "projection": True}, None),
     }
@@ -226,6 +227,9 @@ def features():
             old = samples(
                 config, points[:window], (plain[:window, 0] > 0).astype(int), prefix="old"
             )
+            if name.endswith("each"):
+                earlier = tabular(np.random.default_rng(0), 600_000, 8)
+                old = samples(config, earlier, (earlier[:, 0] > 0).astype(int), prefix="old")
             new = mixed(config, points[window:-1], points[window + 1 :])
             if name.startswith("forgetting"):
                 new.roles[20::20], new.ids[20::20] = FORGET, new.ids[1:-20:20]

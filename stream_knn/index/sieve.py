@@ -11,7 +11,15 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.batch import Array
-from stream_knn.features.geometry import CAP, CENTER, PERIOD, TYPICAL, WEIGHT, Geometry
+from stream_knn.features.geometry import (
+    CAP,
+    CENTER,
+    PERIOD,
+    TYPICAL,
+    WEIGHT,
+    Geometry,
+    projected_reach,
+)
 from stream_knn.index.blocks import (
     BLOCK,
     CYCLE,
@@ -28,6 +36,7 @@ from stream_knn.lanes import (
     add_product,
     as_float32,
     as_int32,
+    bits,
     greater,
     lesser,
     load,
@@ -74,8 +83,10 @@ def sieve_rules(geometry: Geometry, origin: Array, has_gaps: Array) -> Array:
     # A location's three columns must add up to no more than its arc.
     rules[GAIN, geometry.flat :] /= 3 ** max(0, 1 / geometry.power - 0.5)
     rules[FILL, geometry.flat :] /= 3 ** (1 / geometry.power)
-    if (np.abs(projection) < _LARGEST).all():
-        rules[DIRECTIONS:, : projection.shape[1]] = _CANCELING * projection
+    if len(projection) and (np.abs(projection) < _LARGEST).all():
+        # Turned so that the first directions carry the most, which changes no length.
+        turn = np.linalg.svd(np.nan_to_num(projected_reach(projection, geometry)))[0].T
+        rules[DIRECTIONS:, : projection.shape[1]] = _CANCELING * turn @ projection
     rules = np.minimum(rules, _LARGEST)
     period = np.where(columns[PERIOD] < _LARGEST, columns[PERIOD], np.inf)
     rules[CYCLE], rules[ORIGIN], rules[HAS_GAPS] = (
@@ -139,8 +150,11 @@ def _fetch(values: Array, start: int) -> None:
 
 
 @inline
-def sift_block(values: Array, point: Point, upcoming: Array) -> Lanes:
-    """A lower bound for each sample of a block. The `upcoming` block is fetched meanwhile."""
+def sift_block(values: Array, point: Point, upcoming: Array, limit: np.float32) -> Lanes:
+    """A lower bound for each sample of a block. The `upcoming` block is fetched meanwhile.
+
+    It may stop short once all bounds are beyond `limit`.
+    """
     bounds = repeat(np.float32(0), BLOCK)
     for at in range(point.plain):
         column = point.order[at]
@@ -158,6 +172,8 @@ def sift_block(values: Array, point: Point, upcoming: Array) -> Lanes:
             parts = lesser(magnitude(gaps - cycle), gaps) * gain
         bounds = _fold(bounds, where(parts == parts, parts, point.fills[at]), point.power)
     for direction in range(DIRECTIONS, len(point.rules)):
+        if not bits(bounds <= limit):
+            break
         along, factors = repeat(np.float32(0), BLOCK), point.rules[direction]
         for at in range(len(point.order)):
             gaps = load(values[point.order[at]], 0, BLOCK) - point.values[at]

@@ -114,7 +114,7 @@ def walk(
                 after = run * np.uint64(BLOCK) + trailing_zeros(wave) if wave else block
                 prefetch(blocks.members[block], 0)
                 prefetch(blocks.members[block], BLOCK // 2)
-                bounds = sift_block(blocks.values[block], point, blocks.values[after])
+                bounds = sift_block(blocks.values[block], point, blocks.values[after], limit)
                 store(work.sifted, lane * np.uint64(BLOCK), bounds)
                 hits |= np.uint64(bits(bounds <= limit) != 0) << lane
             while hits:

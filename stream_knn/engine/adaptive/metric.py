@@ -128,7 +128,7 @@ def _add_parts(
 ) -> None:
     """Add `pull` times each squared difference, and each product of projected ones, to `out`.
 
-    Those of the flat columns go to `by_column` instead.
+    Those of the flat columns go to `by_column` instead, whose far end is scratch.
     """
     columns, spans = geometry.columns, geometry.spans
     first, second = probes.scalars[probe], rows.scalars[row]
@@ -144,13 +144,13 @@ def _add_parts(
         )
         out[int(spans[OWNER, span])] += pull * part * part
     size = len(frame)
-    products = out[len(out) - size * size :]
+    products, alongs = out[len(out) - size * size :], by_column[len(by_column) - size :]
     for axis in range(size):
-        along = pull * projected_difference(frame[axis], first, second)
+        alongs[axis] = projected_difference(frame[axis], first, second)
+    for axis in range(size):
+        along, row_of_products = pull * alongs[axis], products[axis * size :]
         for other in range(size):
-            products[axis * size + other] += along * projected_difference(
-                frame[other], first, second
-            )
+            row_of_products[other] += along * alongs[other]
 
 
 @inner
