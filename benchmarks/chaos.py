@@ -21,7 +21,7 @@ from threading import Thread
 
 import msgpack
 
-from stream_knn.engine import warm_up
+from stream_knn.warm_up import warm_up
 from tests.brokers.apache import ApacheKafka
 from tests.brokers.client import Client, wait_for
 from tests.brokers.service import PATIENCE_SECONDS, Service

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 from pyarrow import csv
 
-from stream_knn.engine import warm_up
 from stream_knn.records.codecs import encoder
+from stream_knn.warm_up import warm_up
 from tests.brokers.apache import ApacheKafka
 from tests.brokers.client import Client
 from tests.brokers.service import Service, environment

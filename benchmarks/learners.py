@@ -23,7 +23,7 @@ from benchmarks.learner_peers import (
 )
 from stream_knn import Model
 from stream_knn.backtest.replay import replay
-from stream_knn.engine import warm_up
+from stream_knn.warm_up import warm_up
 
 # River's window is full after 1,000 rows, and its cost a row is steady from there.
 RIVER_ROWS = 8000

@@ -11,10 +11,11 @@ import psutil
 
 from benchmarks.common import BATCH, cpu_time, feed, mixed, one_core, show
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, category_code
-from stream_knn.engine import Engine, warm_up
+from stream_knn.engine import Engine
 from stream_knn.index.approximate import MAX_GENERATION
 from stream_knn.index.graph import LINKS
 from stream_knn.snapshot import read_snapshot, write_snapshot
+from stream_knn.warm_up import warm_up
 from tests.streams import configure, drifting_clusters, events, queries, samples
 
 TEXTBOOK = {"adaptive": False, "k": 10}

@@ -94,6 +94,11 @@ def _cached(function: Callable[..., Any], nogil: bool = False) -> Any:
         numba.config.CACHE_DIR = root
 
 
+def has_cache() -> bool:
+    """Whether compiled kernels have somewhere to be kept."""
+    return _digest.stats.cache_path is not None
+
+
 def inner(function: F) -> F:
     """Compile a function that only kernels call."""
     return _helper(function)
@@ -105,9 +110,12 @@ def inline(function: F) -> F:
 
 
 class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
-    """A helper's code runs only as linked into kernels, so it needs no machine code of its own."""
+    """A helper's code runs only as linked into kernels, and is optimized and translated there."""
 
     codegen = SimpleNamespace(set_env=lambda *_: None)
+
+    def _optimize_final_module(self) -> None:
+        """Done here as well, it would be repeated for each caller."""
 
     def _finalize_final_module(self) -> None:
         self._finalized = True

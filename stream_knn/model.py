@@ -19,6 +19,7 @@ from stream_knn.records.layout import ID, Layout
 from stream_knn.records.paths import lookup
 from stream_knn.records.tables import table_batch
 from stream_knn.snapshot import read_snapshot, write_snapshot
+from stream_knn.warm_up import COMPILING, warm_up
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Record = Mapping[str, Any]
@@ -52,7 +53,9 @@ class Model:
     @classmethod
     def from_config(cls, source: ConfigSource) -> Self:
         """A new model, from a TOML file or a dict of the same shape."""
-        return cls(Engine(load_config(source)))
+        config = load_config(source)
+        _load_kernels(config)
+        return cls(Engine(config))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], config: ConfigSource | None = None) -> Self:
@@ -62,6 +65,7 @@ class Model:
             raise UserError(f"{path} holds no model")
         settings = None if config is None else load_config(config)
         engine = Engine.from_state(settings, tree["engine"])
+        _load_kernels(engine.config)
         return cls(engine, tree.get("unnamed", engine.stats().learned))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -167,6 +171,10 @@ class Model:
     def _name_query(self, _: int = 0) -> str:
         self._asked += 1
         return f"#q{self._asked - 1}"
+
+
+def _load_kernels(config: Config) -> None:
+    warm_up(lambda: log.warning(COMPILING), config)
 
 
 def _restore(tree: dict[str, Any]) -> Model:

@@ -9,6 +9,7 @@ LAYERS = [
     *(
         "index",
         "engine",
+        "warm_up",
         "records",
         "migrations",
         "snapshot",

@@ -10,8 +10,8 @@ def load_kernels() -> bool:
     """Load the worker's kernels. Returns whether any had to be compiled."""
     from numba.core import event
 
-    from stream_knn.engine import warm_up
     from stream_knn.kafka.worker import load_own_kernels
+    from stream_knn.warm_up import warm_up
 
     with event.install_recorder("numba:compile") as compiled:
         warm_up(lambda: None)

@@ -103,7 +103,7 @@ def log_problems(problems: Iterable[object]) -> None:
 
 
 def _load_kernels(config: "Config") -> None:
-    from stream_knn.engine import COMPILING, warm_up
+    from stream_knn.warm_up import COMPILING, warm_up
 
     warm_up(lambda: log.info(COMPILING), config)
 

@@ -70,7 +70,7 @@ class Learner:
         plan, window, sheet = self.plan, self.window, answers.sheet
         probes, sources = plan.probes, plan.sources
         if self._class_counts is not plan.class_counts:
-            self._widen()
+            self.widen()
         while at < stop:
             rows = window.rows
             reason, at, count, added, amends = ledger.apply(
@@ -89,7 +89,7 @@ class Learner:
                 if reason == ledger.AUDIT:
                     self.index.audit(probes, count - 1)
                     self.tally[books.AUDIT_EVERY] = self.index.audit_gap
-                self._answer(count, answers)
+                self.answer(count, answers)
             if reason == ledger.CUT:
                 self._cut()
             elif reason == ledger.NEEDS_ROOM:
@@ -101,7 +101,8 @@ class Learner:
         found[sources < 0] = self.window.ids[-1 - sources[sources < 0]]
         return found
 
-    def _answer(self, count: int, answers: Answers) -> None:
+    def answer(self, count: int, answers: Answers) -> None:
+        """Answer, or learn from, the first `count` probes, which have been searched."""
         plan, rows, ids = self.plan, self.window.rows, self.window.ids
         self._taught, answered, first = report(
             rows,
@@ -135,7 +136,8 @@ class Learner:
             store_all(table, self._books.table)
             self._books = self._books._replace(table=table)
 
-    def _widen(self) -> None:
+    def widen(self) -> None:
+        """Make room for the classes that the plan now knows."""
         self._class_counts = counts = self.plan.class_counts
         old = self._books.debuts
         debuts = np.full((len(counts), max(count or 1 for count in counts)), ALIVE)

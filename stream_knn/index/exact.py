@@ -109,7 +109,7 @@ class ExactIndex:
             share_out(work, count)
 
     def _effort(self, probes: Probes, count: int) -> float:
-        width = self._columns + probes.vectors.shape[1]
+        width: int = self._columns + probes.vectors.shape[1]
         return count * len(probes.horizons) * probes.k * width * math.sqrt(self._window.live)
 
     def _drop_expired(self, lo: int) -> None:

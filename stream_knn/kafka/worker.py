@@ -17,7 +17,6 @@ from aiokafka.errors import KafkaError, KafkaTimeoutError, OffsetOutOfRangeError
 
 from stream_knn.batch import QUERY, Batch
 from stream_knn.config import Config, load_config
-from stream_knn.engine import COMPILING, warm_up
 from stream_knn.kafka.claims import Claims
 from stream_knn.kafka.cluster import Cluster
 from stream_knn.kafka.connection import (
@@ -39,6 +38,7 @@ from stream_knn.kafka.publisher import Publisher
 from stream_knn.kafka.recovery import Recovery
 from stream_knn.kafka.routes import Routes
 from stream_knn.kafka.store import SETTLE_SECONDS, Store
+from stream_knn.warm_up import COMPILING, warm_up
 
 log = logging.getLogger(__name__)
 
