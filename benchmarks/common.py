@@ -19,7 +19,7 @@ DRIFT = (
 )
 BATCH = 4096
 
-_DELAYS = {
+DELAY_CONFIGS = {
     "flights": {
         "features": {
             **dict.fromkeys(("carrier", "origin"), "category"),
@@ -44,7 +44,7 @@ _DELAYS = {
         "targets": {"late": "deadline", "delivery_days": "number"},
     },
 }
-DELAYS = tuple(_DELAYS)
+DELAYS = tuple(DELAY_CONFIGS)
 
 
 def arguments(description, parts):
@@ -64,7 +64,7 @@ def stream_file(data, name):
 
 
 def stream_config(data, name, window=50_000, **model):
-    table = _DELAYS.get(name)
+    table = DELAY_CONFIGS.get(name)
     if table is None:
         *features, _ = csv.open_csv(stream_file(data, name)).schema.names
         table = {"features": dict.fromkeys(features, "number"), "targets": {"label": "class"}}

@@ -120,11 +120,11 @@ def compare(name, data):
     rows, results = [], {}
     for peer, (insert, query, worst) in peers.items():
         rows.append(
-            [peer, *(f"{(insert + ratio * query) * 1e6:.0f}" for ratio in RATIOS), f"{worst:.3f}"]
+            [peer, *(f"{(insert + ratio * query) * 1e6:.1f}" for ratio in RATIOS), f"{worst:.3f}"]
         )
     ours = [measure_ours(points, window, ratio) for ratio in RATIOS]
     for at, label in enumerate((f"stream_knn ({ours[0][3]})", "the same, wall time on all cores")):
-        costs = (f"{run[at] * 1e6:.0f}" for run in ours)
+        costs = (f"{run[at] * 1e6:.1f}" for run in ours)
         rows.append([label, *costs, f"{min(run[2] for run in ours):.3f}"])
     for ratio, run in zip(RATIOS, ours, strict=True):
         costs = {peer: insert + ratio * query for peer, (insert, query, _) in peers.items()}
@@ -139,6 +139,9 @@ def compare(name, data):
 
 def main(data, parts=tuple(PARTS)):
     """Returns how many times faster than the best peer each row is."""
+    if "sentences" in parts and not (data / "sentences.npy").exists():
+        print("Real embeddings are left out: `python -m benchmarks.sentences DATA` writes them.")
+        parts = [name for name in parts if name != "sentences"]
     return {row: ratio for name in parts for row, ratio in compare(name, data).items()}
 
 

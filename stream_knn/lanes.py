@@ -13,6 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core import types as numba_types
+from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 from numba.np.arrayobj import populate_array
@@ -22,6 +23,9 @@ Lanes = Any
 Build = Callable[..., Any]
 
 _I32 = ir.IntType(32)
+# Of the CPU that is compiled for, which need not be this one.
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+HAS_AVX2, HAS_VNNI = "+avx2" in _FEATURES, "+avx512vnni" in _FEATURES
 
 
 class LanesType(types.Type):  # type: ignore[misc]
@@ -289,11 +293,13 @@ def _word(_: object, array: Any, start: Any) -> Any:
 
 
 def _add_quads(_: object, sums: Any, quads: Any, factors: Any) -> Any:
-    """Add to each int32 sum the product of its quad's unsigned bytes and the signed `factors`."""
+    """Add to each int32 sum the product of its quad's unsigned bytes and the signed `factors`.
+
+    The factors are within 64 of zero, so that two products fit in 16 bits.
+    """
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        has_vnni = "+avx512vnni" in context.codegen().magic_tuple()[2]
-        add: Build = _vnni_quads if has_vnni else _plain_quads
+        add: Build = _vnni_quads if HAS_VNNI else _avx2_quads if HAS_AVX2 else _plain_quads
         repeated = _spread(builder, values[2], 16)
         places = [list(range(start, start + 16)) for start in range(0, sums.width, 16)]
         parts = [
@@ -313,6 +319,22 @@ def _add_quads(_: object, sums: Any, quads: Any, factors: Any) -> Any:
 
 def _vnni_quads(builder: Any, sums: Any, quads: Any, factors: Any) -> Any:
     return _call(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, quads, factors)
+
+
+def _avx2_quads(builder: Any, sums: Any, quads: Any, factors: Any) -> Any:
+    octets, halves = ir.VectorType(ir.IntType(8), 32), ir.VectorType(ir.IntType(16), 16)
+    parts = []
+    for places in (list(range(8)), list(range(8, 16))):
+        both = (
+            builder.bitcast(_pick(builder, each, each, places), octets) for each in (quads, factors)
+        )
+        pairs = _call(builder, "llvm.x86.avx2.pmadd.ub.sw", halves, *both)
+        parts.append(
+            _call(
+                builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(_I32, 8), pairs, halves([1] * 16)
+            )
+        )
+    return builder.add(sums, _pick(builder, parts[0], parts[1], list(range(16))))
 
 
 def _plain_quads(builder: Any, sums: Any, quads: Any, factors: Any) -> Any:

@@ -26,7 +26,8 @@ def cpu_class() -> str:
 
 
 def compile_for(cpu: str) -> None:
-    os.environ.update(NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
+    """The name implies the features, but kernels look for AVX2 among those that are listed."""
+    os.environ.update(NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="+avx2" if cpu == AVX2 else "")
 
 
 def link_kernels(source: Path, cache: Path) -> None:

@@ -27,6 +27,7 @@ from stream_knn.index.codes import (
     BLOCK,
     ERROR,
     LANES,
+    READING,
     SQUARE,
     STEP,
     TILE,
@@ -225,7 +226,7 @@ def read(
             for start in range(place * share, min((place + 1) * share, used), LANES):
                 prefetch(cells.coded.codes[newest], start)
             at = np.uint16(picks[place])
-            encode(points[at], cells.pivots[cell], work.readers, place)
+            encode(points[at], cells.pivots[cell], work.readers, place, READING)
             error = ERROR * (work.readers.figures[place, STEP] + cells.extents[STEP, cell])
             work.errors[at] = max(work.errors[at], error)
             work.limits[place] = _limit(

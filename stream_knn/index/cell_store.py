@@ -13,8 +13,10 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from stream_knn.batch import Array
 from stream_knn.index.codes import (
     BLOCK,
+    READING,
     SQUARE,
     STEP,
+    STORED,
     TILE,
     Coded,
     Readers,
@@ -93,12 +95,11 @@ def measure_pivots(
     """
     count, room, given = int(cells.tally[PIVOTS]), cells.extents.shape[1], min(len(points), TILE)
     for at in range(given):
-        encode(points[at], cells.pivots[-1], readers, at)
+        encode(points[at], cells.pivots[-1], readers, at, READING)
     for start in range(0, room, BLOCK):
         if start < count:
-            measure_tile(
-                cells.coded, start // BLOCK, BLOCK, start // BLOCK, readers, 0, given, tile
-            )
+            block, filled = start // BLOCK, min(count - start, BLOCK)
+            measure_tile(cells.coded, block, filled, block, readers, 0, given, tile)
         for at in range(given):
             some = greater(load(tile, at * BLOCK, BLOCK), 0)
             store(squares, at * room + start, where(count_from(start, BLOCK) < count, some, np.inf))
@@ -142,7 +143,7 @@ def add(cells: Store, points: Array, first: int, readers: Readers) -> None:
             for axis in range(len(point)):
                 cells.pivots[cell, axis] = point[axis]
         cell = max(cell, 0)
-        encode(point, cells.pivots[cell], readers, TILE)
+        encode(point, cells.pivots[cell], readers, TILE, STORED)
         _place(cells, cell, node, readers)
 
 

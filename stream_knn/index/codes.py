@@ -12,6 +12,7 @@ from stream_knn.batch import Array
 from stream_knn.index.window import aligned_empty
 from stream_knn.kernel import inline, inner
 from stream_knn.lanes import (
+    HAS_VNNI,
     Lanes,
     add_product,
     add_quads,
@@ -35,6 +36,11 @@ LANES: Final = 16
 BLOCK: Final = 4 * LANES  # points
 TILE: Final = 4  # readers go through a block together, so that each load serves them all
 QUAD: Final = 4  # components
+# The points whose sums, for TILE readers, fit in the CPU's registers.
+_SPAN: Final = BLOCK if HAS_VNNI else LANES
+# The largest code of a point that is stored, and of one that reads; see `add_quads`.
+STORED: Final = 127
+READING: Final = 63
 # Rounding moves a distance by under this many steps, at four standard deviations.
 ERROR: Final = 1.2
 _BIAS: Final = 128  # makes a stored code unsigned
@@ -72,14 +78,14 @@ class Readers(NamedTuple):
 
 
 @inner
-def encode(point: Array, center: Array, readers: Readers, at: int) -> None:
-    """Make `point - center` a reader."""
+def encode(point: Array, center: Array, readers: Readers, at: int, top: int) -> None:
+    """Make `point - center` a reader, whose codes go up to `top`."""
     size, largest = len(point), repeat(np.float32(1e-18), LANES)
     codes, figures = readers.codes[np.uint64(at)], readers.figures[np.uint64(at)]
     for start in range(0, size, LANES):
         gaps = load_some(point, start, size, LANES) - load_some(center, start, size, LANES)
         largest = greater(magnitude(gaps), largest)
-    step = lowest(largest * -1) * np.float32(-1 / 127)
+    step = lowest(largest * -1) * np.float32(-1 / top)
     sums = squares = repeat(np.float32(0), LANES)
     for start in range(0, size, LANES):
         gaps = load_some(point, start, size, LANES) - load_some(center, start, size, LANES)
@@ -123,10 +129,27 @@ def _tile(first: int, count: int) -> tuple[np.uint64, np.uint64, np.uint64, np.u
 
 
 @inline
-def _squares(dots: Lanes, points: Array, reader: Array) -> Lanes:
-    products = to_float32(dots - np.int32(reader[_SUM]) * _BIAS) * load(points[STEP], 0, BLOCK)
+def _one_part(codes: Array, part: int, quad: int, filled: int) -> Lanes:
+    return load(codes[np.uint64(part), quad], 0, LANES)
+
+
+@inline
+def _all_parts(codes: Array, part: int, quad: int, filled: int) -> Lanes:
+    w, x, y, z = _tile(0, (filled + LANES - 1) // LANES)
+    return joined(
+        joined(load(codes[w, quad], 0, LANES), load(codes[x, quad], 0, LANES)),
+        joined(load(codes[y, quad], 0, LANES), load(codes[z, quad], 0, LANES)),
+    )
+
+
+_load_span = _all_parts if _SPAN == BLOCK else _one_part
+
+
+@inline
+def _squares(dots: Lanes, points: Array, start: int, reader: Array) -> Lanes:
+    products = to_float32(dots - np.int32(reader[_SUM]) * _BIAS) * load(points[STEP], start, _SPAN)
     return add_product(
-        load(points[SQUARE], 0, BLOCK) + reader[SQUARE], products, np.float32(-2) * reader[STEP]
+        load(points[SQUARE], start, _SPAN) + reader[SQUARE], products, np.float32(-2) * reader[STEP]
     )
 
 
@@ -153,22 +176,19 @@ def measure_tile(
         readers.codes[c],
         readers.codes[d],
     )
-    dots_a = dots_b = dots_c = dots_d = repeat(np.int32(0), BLOCK)
     codes, figures = coded.codes[np.uint64(block)], coded.figures[np.uint64(block)]
-    w, x, y, z = _tile(0, (filled + LANES - 1) // LANES)
     ahead = coded.codes[np.uint64(upcoming)]
-    for quad in range(codes.shape[1]):
-        for part in range(BLOCK // LANES):
-            prefetch(ahead[part, quad], 0)
-        some = joined(
-            joined(load(codes[w, quad], 0, LANES), load(codes[x, quad], 0, LANES)),
-            joined(load(codes[y, quad], 0, LANES), load(codes[z, quad], 0, LANES)),
-        )
-        dots_a = add_quads(dots_a, some, word(codes_a, quad * QUAD))
-        dots_b = add_quads(dots_b, some, word(codes_b, quad * QUAD))
-        dots_c = add_quads(dots_c, some, word(codes_c, quad * QUAD))
-        dots_d = add_quads(dots_d, some, word(codes_d, quad * QUAD))
-    store(squares, 0, _squares(dots_a, figures, readers.figures[a]))
-    store(squares, BLOCK, _squares(dots_b, figures, readers.figures[b]))
-    store(squares, 2 * BLOCK, _squares(dots_c, figures, readers.figures[c]))
-    store(squares, 3 * BLOCK, _squares(dots_d, figures, readers.figures[d]))
+    for start in range(0, BLOCK, _SPAN):
+        dots_a = dots_b = dots_c = dots_d = repeat(np.int32(0), _SPAN)
+        for quad in range(codes.shape[1] if start < filled else 0):
+            for part in range(_SPAN // LANES):
+                prefetch(ahead[np.uint64(start // LANES + part), quad], 0)
+            some = _load_span(codes, start // LANES, quad, filled)
+            dots_a = add_quads(dots_a, some, word(codes_a, quad * QUAD))
+            dots_b = add_quads(dots_b, some, word(codes_b, quad * QUAD))
+            dots_c = add_quads(dots_c, some, word(codes_c, quad * QUAD))
+            dots_d = add_quads(dots_d, some, word(codes_d, quad * QUAD))
+        store(squares, start, _squares(dots_a, figures, start, readers.figures[a]))
+        store(squares, BLOCK + start, _squares(dots_b, figures, start, readers.figures[b]))
+        store(squares, 2 * BLOCK + start, _squares(dots_c, figures, start, readers.figures[c]))
+        store(squares, 3 * BLOCK + start, _squares(dots_d, figures, start, readers.figures[d]))
