@@ -20,6 +20,7 @@ from tests.streams import configure, drifting_clusters, events, queries, samples
 
 TEXTBOOK = {"adaptive": False, "k": 10}
 TIMED, WARMING = 6144, 2048
+CHEAP = 1_500_000  # values in a window: up to here, `auto` times every index
 
 
 def tabular(rng, rows, size):
@@ -107,28 +108,31 @@ def growth():
     )
 
 
+def _brief(make, size, window, index):
+    return steady(make(np.random.default_rng(size), window + WARMING + TIMED, size), window, index)
+
+
 def auto():
-    """An index that would take minutes is not run. Its last time stands in: it can only grow."""
+    """Times can only grow with the window, so an index is left alone once it is the slower."""
     cases = [(tabular, size) for size in (2, 12, 24)] + [(independent, 16)]
     cases += [(drifting_clusters, size) for size in (32, 128, 768)]
     rows, windows = [], (1000, 10_000, 100_000, 10**6)
     for make, size in cases:
-        cells, times = [], {}
+        cells, reached = [], {"exact": (0, 0.0), "hnsw": (0, 0.0)}
         for window in windows:
-            points = make(np.random.default_rng(size), window + WARMING + TIMED // 2, size)
-            values = size * window
-            runs = {
-                "exact": values < (4e7 if size <= 32 else 2e6),
-                "hnsw": window < 10**6 and values < 4e7,
-            }
-            times |= {index: steady(points, window, index)[0] for index in runs if runs[index]}
-            seconds, _, chosen = steady(points, window, "auto")
+            seconds, _, chosen = _brief(make, size, window, "auto")
+            if chosen == "exact":
+                reached["exact"] = window, seconds
+            for index in reached:
+                for each in windows:
+                    last, time = reached[index]
+                    if last < each <= window and (time < seconds or each * size <= CHEAP):
+                        reached[index] = each, _brief(make, size, each, index)[0]
             both = " / ".join(
-                f"{'' if runs[each] else '>'}{times[each] * 1e6:.0f}" for each in runs
+                f"{'>' * (last < window)}{time * 1e6:.0f}" for last, time in reached.values()
             )
-            cells.append(
-                f"{both}: {chosen} {seconds * 1e6:.0f} ({seconds / min(times.values()):.2f}x)"
-            )
+            better = min(time for _, time in reached.values())
+            cells.append(f"{both}: {chosen} {seconds * 1e6:.0f} ({seconds / better:.2f}x)")
         rows.append([f"{make.__name__}, {size}", *cells])
         print(rows[-1], file=sys.stderr)
     title = "µs exact / HNSW: what auto chose, its µs, and those over the better"
