@@ -115,7 +115,7 @@ def scan(
     """
     write(rows, blocks, filled, hi, scratch(np.int32, 0))
     columns, room = rows.scalars.shape[1], probes.k + MAX_CANDIDATES + BLOCK
-    order, figures = scratch(np.uint32, columns), scratch(np.float32, 3 * columns)
+    order, figures = scratch(np.uint32, columns), scratch(np.float32, 4 * columns)
     work = Work(
         scratch(np.int32, len(blocks.covers) * BLOCK),
         scratch(np.float32, RUN),

@@ -67,6 +67,7 @@ class Point(NamedTuple):
     values: Array
     gains: Array
     fills: Array
+    cycles: Array
     rules: Array
     power: float
     plain: int
@@ -99,9 +100,10 @@ def sieve_rules(geometry: Geometry, origin: Array, has_gaps: Array) -> Array:
 
 @inline
 def prepare(rules: Array, geometry: Geometry, scalars: Array, order: Array, room: Array) -> Point:
-    """A probe's point, kept in `order` and in `room`, which is float32 [3 * scalars]."""
+    """A probe's point, kept in `order` and in `room`, which is float32 [4 * scalars]."""
     count, power = len(scalars), geometry.power if geometry.power <= _MAX_POWER else np.inf
-    values, gains, fills = room[:count], room[count : 2 * count], room[2 * count :]
+    values, gains = room[:count], room[count : 2 * count]
+    fills, cycles = room[2 * count : 3 * count], room[3 * count :]
     reach, plain = 0.0, 0
     for column in range(count):
         value = scalars[column] - rules[ORIGIN, column]
@@ -111,13 +113,14 @@ def prepare(rules: Array, geometry: Geometry, scalars: Array, order: Array, room
             fill = min(remote, _LARGEST)
         is_plain = power == 2 and cycle == np.inf and value == value and not rules[HAS_GAPS, column]
         at = np.uint64(plain if is_plain else count - 1 - (column - plain))
-        order[at], values[at], gains[at], fills[at] = column, value, gain, fill
+        order[at], values[at], gains[at], fills[at], cycles[at] = column, value, gain, fill, cycle
         plain += is_plain
         for direction in range(DIRECTIONS, len(rules)):
             gain += abs(rules[direction, column])
         if cycle != DISCRETE and value == value:
             reach += gain * (cycle if cycle < np.inf else abs(value))
-    return Point(order, values, gains, fills, rules, power, plain, _ROUNDING * reach + 1e-12)
+    slack = _ROUNDING * reach + 1e-12
+    return Point(order, values, gains, fills, cycles, rules, power, plain, slack)
 
 
 @inline
@@ -161,12 +164,14 @@ def sift_block(values: Array, point: Point, upcoming: Array, limit: np.float32) 
         _fetch(upcoming[column], 0)
         parts = (load(values[column], 0, BLOCK) - point.values[at]) * point.gains[at]
         bounds = add_product(bounds, parts, parts)
-    for at in range(max(point.plain, 0), len(point.order)):
+    for at in range(np.uint64(point.plain), np.uint64(len(point.order))):
         column = point.order[at]
         _fetch(upcoming[column], 0)
         gaps = magnitude(load(values[column], 0, BLOCK) - point.values[at])
-        gain, cycle = point.gains[at], point.rules[CYCLE, column]
-        if cycle == DISCRETE:
+        gain, cycle = point.gains[at], point.cycles[at]
+        if cycle == np.float32(np.inf):
+            parts = gaps * gain
+        elif cycle == np.float32(DISCRETE):
             parts = where(gaps > 0, gain, gaps)
         else:
             parts = lesser(magnitude(gaps - cycle), gaps) * gain
@@ -200,14 +205,15 @@ def sift_boxes(boxes: Array, point: Point, upcoming: Array) -> Lanes:
         above, below = _reaches(boxes, point, at)
         parts = greater(greater(above, below), 0) * point.gains[at]
         bounds = add_product(bounds, parts, parts)
-    for at in range(max(point.plain, 0), len(point.order)):
+    for at in range(np.uint64(point.plain), np.uint64(len(point.order))):
         _fetch(upcoming[point.order[at]], 0)
         _fetch(upcoming[point.order[at]], BLOCK)
         above, below = _reaches(boxes, point, at)
         gaps, gain = greater(greater(above, below), 0), point.gains[at]
-        column = point.order[at]
-        cycle = point.rules[CYCLE, column]
-        if cycle == DISCRETE:
+        column, cycle = point.order[at], point.cycles[at]
+        if cycle == np.float32(np.inf):
+            parts = gaps * gain
+        elif cycle == np.float32(DISCRETE):
             parts = where(gaps > 0, gain, gaps)
         else:
             parts = lesser(magnitude(lesser(above, below) + cycle), gaps) * gain
