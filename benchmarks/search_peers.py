@@ -12,6 +12,8 @@ import numpy as np
 from usearch.index import Index
 
 faiss.omp_set_num_threads(1)
+# By default, faiss would not use BLAS for a block of this size, and be up to nine times slower.
+faiss.cvar.distance_compute_blas_threshold = 20
 
 
 class Hnswlib:

@@ -26,12 +26,15 @@ from stream_knn.lanes import (
     load,
     prefetch,
     repeat,
+    scratch,
     shift_in,
     store,
 )
 
 MAX_CANDIDATES: Final = 256  # beyond k; then they are measured
 
+# Distances are computed in a row before any is listed, so that the CPU can overlap them.
+_MEASURED_TOGETHER: Final = 16
 _ONE: Final = np.uint64(1)
 
 
@@ -72,20 +75,24 @@ def measure(
     last = np.uint64(probes.k - 1)
     has_vector = geometry.spans.shape[1] > 0 and geometry.power == 2
     vector = probes.vectors[np.uint64(search.probe)]
-    for seq in candidates:
-        if has_vector:
-            other = rows.vectors[np.uint64(seq - rows.base)]
-            if leading_square(geometry, vector, other) > 1.001 * distances[last] * distances[last]:
-                continue
-        if distances[last] == 0 and seq < seqs[last]:  # no older copy can displace a newer
-            continue
-        length = distance_to(rows, geometry, probes, search.probe, seq)
-        if length <= distances[last]:
-            is_listed = False
-            for at in range(0, len(seqs) * search.again, CHUNK):
-                is_listed |= bits(load(seqs, at, CHUNK) == seq) != 0
-            if not is_listed:
-                insert(seqs, distances, seq, length)
+    lengths = scratch(np.float64, _MEASURED_TOGETHER)
+    for first in range(0, len(candidates), _MEASURED_TOGETHER):
+        some, worst = candidates[first : first + _MEASURED_TOGETHER], distances[last]
+        for place, seq in enumerate(some):
+            lengths[place] = np.nan
+            if has_vector:
+                other = rows.vectors[np.uint64(seq - rows.base)]
+                if leading_square(geometry, vector, other) > 1.001 * worst * worst:
+                    continue
+            if worst > 0 or seq > seqs[last]:  # no older copy can displace a newer
+                lengths[place] = distance_to(rows, geometry, probes, search.probe, seq)
+        for place, seq in enumerate(some):
+            if lengths[place] <= distances[last]:
+                is_listed = False
+                for at in range(0, len(seqs) * search.again, CHUNK):
+                    is_listed |= bits(load(seqs, at, CHUNK) == seq) != 0
+                if not is_listed:
+                    insert(seqs, distances, seq, lengths[place])
 
 
 @inline

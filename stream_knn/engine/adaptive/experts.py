@@ -67,17 +67,19 @@ def cast_votes(labels: Array, is_class: bool, votes: Array) -> bool:
     for horizon in range(len(labels) - 1, -1, -1):
         for each in range(PER_HORIZON):
             vote, rank, total = votes[horizon * PER_HORIZON + each], 0, 0.0
-            vote[:] = 0.0
+            vote[:], summed = 0.0, 0.0  # a number's sum stays in a register
             for label in labels[horizon]:
                 if label == label:
                     weight = KS[each] - rank
-                    vote[np.uint64(label if is_class else 0)] += weight * (
-                        1.0 if is_class else label
-                    )
+                    if is_class:
+                        vote[np.uint64(label)] += weight
+                    else:
+                        summed += weight * label
                     total += weight
                     rank += 1
                     if rank == KS[each]:
                         break
+            vote[0] += summed
             if total == 0 and horizon == len(labels) - 1:
                 return False
             longer = votes[min((horizon + 1) * PER_HORIZON + each, len(votes) - 1)]
