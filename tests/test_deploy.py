@@ -157,7 +157,7 @@ def test_the_workers_pod_mounts_what_the_image_and_the_config_name(manifests):
     assert image_setting("HTTP") == f"0.0.0.0:{worker['ports'][0]['containerPort']}"
 
 
-# One small kernel stands for them all. It prints how many times it was compiled.
+# One small kernel stands for them all. It prints how many functions were compiled.
 ONE_KERNEL = """
 import os, pathlib, sys
 import launch
@@ -169,9 +169,11 @@ else:
     import llvmlite.binding
     llvmlite.binding.get_host_cpu_name = lambda: "another-model"
     launch.prepare()
+from numba.core import event
 from stream_knn.kafka import partitioner
-partitioner.partitions_of([b""], 1)
-print(partitioner._murmur2.stats.cache_misses.total())
+with event.install_recorder("numba:compile") as compiled:
+    partitioner.partitions_of([b""], 1)
+print(len(compiled.buffer) // 2)
 """
 
 
@@ -181,7 +183,7 @@ def test_a_kernel_of_the_image_is_reused_on_another_model_of_cpu(tmp_path):
         variables = environment(NUMBA_CACHE_DIR=str(tmp_path / "writable"))
         return int(output(*line, cwd=DEPLOY / "image", env=variables))
 
-    assert compilations("build") == 1
+    assert compilations("build") > 0
     assert compilations("start") == 0
 
 
