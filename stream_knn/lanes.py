@@ -22,10 +22,9 @@ types: Any = numba_types  # Numba annotates only part of it
 Lanes = Any
 Build = Callable[..., Any]
 
-_I32 = ir.IntType(32)
+I32 = ir.IntType(32)
 # Of the CPU that is compiled for, which need not be this one.
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-HAS_AVX2, HAS_VNNI = "+avx2" in _FEATURES, "+avx512vnni" in _FEATURES
+CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 class LanesType(types.Type):  # type: ignore[misc]
@@ -43,22 +42,22 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
 register_model(LanesType)(_Model)
 
 
-def _pick(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(places))(places))
+def shuffle(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(places))(places))
 
 
-def _spread(builder: Any, value: Any, width: int) -> Any:
-    one = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, _I32(0))
-    return _pick(builder, one, one, [0] * width)
+def spread(builder: Any, value: Any, width: int) -> Any:
+    one = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, I32(0))
+    return shuffle(builder, one, one, [0] * width)
 
 
 def _as_lanes(context: Any, builder: Any, value: Any, given: Any, wanted: LanesType) -> Any:
     if isinstance(given, LanesType):
         return value
-    return _spread(builder, context.cast(builder, value, given, wanted.dtype), wanted.width)
+    return spread(builder, context.cast(builder, value, given, wanted.dtype), wanted.width)
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
@@ -140,13 +139,11 @@ def _load_some(_: object, array: Any, start: Any, stop: Any, width: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = context.get_value_type(signature.return_type)
-        count = _spread(
-            builder, builder.trunc(builder.sub(values[2], values[1]), _I32), vector.count
-        )
+        count = spread(builder, builder.trunc(builder.sub(values[2], values[1]), I32), vector.count)
         mask = builder.icmp_signed("<", count.type(list(range(vector.count))), count)
         pointer = _address(context, builder, signature, values, vector)
         name = f"llvm.masked.load.{_suffix(vector)}.p0"
-        return _call(builder, name, vector, pointer, _I32(4), mask, vector(None))
+        return call(builder, name, vector, pointer, I32(4), mask, vector(None))
 
     return LanesType(array.dtype, width.literal_value)(array, types.intp, types.intp, width), build
 
@@ -160,7 +157,7 @@ def _store(_: object, array: Any, start: Any, lanes: Any) -> Any:
 
 def _repeat(_: object, value: Any, width: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _spread(builder, values[0], width.literal_value)
+        return spread(builder, values[0], width.literal_value)
 
     return LanesType(types.unliteral(value), width.literal_value)(value, width), build
 
@@ -181,7 +178,7 @@ def _where(_: object, mask: Any, first: Any, second: Any) -> Any:
 def _shift_in(_: object, before: Any, lanes: Any) -> Any:
     """The lanes moved up by one, with the last of `before` in front."""
     places = list(range(lanes.width - 1, 2 * lanes.width - 1))
-    return lanes(before, lanes), lambda _, builder, __, values: _pick(
+    return lanes(before, lanes), lambda _, builder, __, values: shuffle(
         builder, values[0], values[1], places
     )
 
@@ -189,7 +186,7 @@ def _shift_in(_: object, before: Any, lanes: Any) -> Any:
 def _joined(_: object, low: Any, high: Any) -> Any:
     places = list(range(2 * low.width))
     result = LanesType(low.dtype, len(places))
-    return result(low, high), lambda _, builder, __, values: _pick(
+    return result(low, high), lambda _, builder, __, values: shuffle(
         builder, values[0], values[1], places
     )
 
@@ -197,7 +194,7 @@ def _joined(_: object, low: Any, high: Any) -> Any:
 def _elementwise(name: str) -> Any:
     def typed(_: object, lanes: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return _call(builder, f"llvm.{name}.{_suffix(values[0].type)}", values[0].type, *values)
+            return call(builder, f"llvm.{name}.{_suffix(values[0].type)}", values[0].type, *values)
 
         return lanes(lanes), build
 
@@ -206,8 +203,8 @@ def _elementwise(name: str) -> Any:
 
 def _raised(_: object, lanes: Any, power: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector, powers = values[0].type, _spread(builder, values[1], lanes.width)
-        return _call(builder, f"llvm.pow.{_suffix(vector)}", vector, values[0], powers)
+        vector, powers = values[0].type, spread(builder, values[1], lanes.width)
+        return call(builder, f"llvm.pow.{_suffix(vector)}", vector, values[0], powers)
 
     return lanes(lanes, lanes.dtype), build
 
@@ -240,7 +237,7 @@ def _add_product(_: object, sums: Any, lanes: Any, other: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector, factor = values[0].type, _as_lanes(context, builder, values[2], other, lanes)
-        return _call(
+        return call(
             builder, f"llvm.fmuladd.{_suffix(vector)}", vector, values[1], factor, values[0]
         )
 
@@ -263,7 +260,7 @@ def _prefetch(_: object, array: Any, start: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
         pointer = _address(context, builder, signature, values, ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
     return types.void(array, types.intp), build
 
@@ -287,74 +284,9 @@ def _word(_: object, array: Any, start: Any) -> Any:
     """The four bytes from `array[start]`, as an int32."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values, _I32), align=4)
+        return builder.load(_address(context, builder, signature, values, I32), align=4)
 
     return types.int32(array, types.intp), build
-
-
-def _add_quads(_: object, sums: Any, quads: Any, factors: Any) -> Any:
-    """Add to each int32 sum the product of its quad's unsigned bytes and the signed `factors`.
-
-    The factors are within 64 of zero, so that two products fit in 16 bits.
-    """
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        add: Build = _vnni_quads if HAS_VNNI else _avx2_quads if HAS_AVX2 else _plain_quads
-        repeated = _spread(builder, values[2], 16)
-        places = [list(range(start, start + 16)) for start in range(0, sums.width, 16)]
-        parts = [
-            add(builder, *(_pick(builder, each, each, part) for each in values[:2]), repeated)
-            for part in places
-        ]
-        while len(parts) > 1:
-            both = list(range(2 * parts[0].type.count))
-            parts = [
-                _pick(builder, low, high, both)
-                for low, high in zip(parts[::2], parts[1::2], strict=True)
-            ]
-        return parts[0]
-
-    return sums(sums, quads, types.int32), build
-
-
-def _vnni_quads(builder: Any, sums: Any, quads: Any, factors: Any) -> Any:
-    return _call(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, quads, factors)
-
-
-def _avx2_quads(builder: Any, sums: Any, quads: Any, factors: Any) -> Any:
-    octets, halves = ir.VectorType(ir.IntType(8), 32), ir.VectorType(ir.IntType(16), 16)
-    parts = []
-    for places in (list(range(8)), list(range(8, 16))):
-        both = (
-            builder.bitcast(_pick(builder, each, each, places), octets) for each in (quads, factors)
-        )
-        pairs = _call(builder, "llvm.x86.avx2.pmadd.ub.sw", halves, *both)
-        parts.append(
-            _call(
-                builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(_I32, 8), pairs, halves([1] * 16)
-            )
-        )
-    return builder.add(sums, _pick(builder, parts[0], parts[1], list(range(16))))
-
-
-def _plain_quads(builder: Any, sums: Any, quads: Any, factors: Any) -> Any:
-    """Even bytes, then odd ones, in the form that LLVM turns into 16-bit multiply-adds."""
-    halves, wide = ir.VectorType(ir.IntType(16), 32), ir.VectorType(_I32, 32)
-    for shift in (8, 0):
-        left, right = (
-            builder.sext(
-                down(
-                    builder.shl(builder.bitcast(each, halves), halves([shift] * 32)),
-                    halves([8] * 32),
-                ),
-                wide,
-            )
-            for each, down in ((quads, builder.lshr), (factors, builder.ashr))
-        )
-        products = builder.mul(left, right)
-        even, odd = (_pick(builder, products, products, list(range(at, 32, 2))) for at in (0, 1))
-        sums = builder.add(sums, builder.add(even, odd))
-    return sums
 
 
 def _lane_of(_: object, lanes: Any, lane: Any) -> Any:
@@ -395,31 +327,31 @@ def _reduction(combine: Build) -> Any:
             while (half := rest.type.count // 2) > 0:
                 low, high = (list(range(start, start + half)) for start in (0, half))
                 rest = combine(
-                    builder, _pick(builder, rest, rest, low), _pick(builder, rest, rest, high)
+                    builder, shuffle(builder, rest, rest, low), shuffle(builder, rest, rest, high)
                 )
-            return builder.extract_element(rest, _I32(0))
+            return builder.extract_element(rest, I32(0))
 
         return lanes.dtype(lanes), build
 
     return typed
 
 
-def _define(typed: Any) -> Callable[..., Any]:
+def define(typed: Any) -> Callable[..., Any]:
     function: Callable[..., Any] = intrinsic(prefer_literal=True)(typed)
     return function
 
 
-load, load_some, store, repeat = map(_define, (_load, _load_some, _store, _repeat))
-where, shift_in, raised, lane_of = map(_define, (_where, _shift_in, _raised, _lane_of))
-add_product, add_quads, count_from = map(_define, (_add_product, _add_quads, _count_from))
-magnitude, roots, rounded = (_define(_elementwise(name)) for name in ("fabs", "sqrt", "rint"))
-bits, count_bits, unless_cleared = map(_define, (_bits, _count_bits, _unless_cleared))
-prefetch, scratch, word, joined = map(_define, (_prefetch, _scratch, _word, _joined))
-lesser, greater = (_define(_pairwise(_extreme(symbol))) for symbol in "<>")
-add_up, lowest = _define(_reduction(_arithmetic("add"))), _define(_reduction(_extreme("<")))
-widen = _define(_conversion("fpext", types.float64))
-to_float32 = _define(_conversion("sitofp", types.float32))
-to_int32 = _define(_conversion("fptosi", types.int32))
-to_int8 = _define(_conversion("fptosi", types.int8))
-as_float32 = _define(_conversion("bitcast", types.float32))
-as_int32 = _define(_conversion("bitcast", types.int32))
+load, load_some, store, repeat = map(define, (_load, _load_some, _store, _repeat))
+where, shift_in, raised, lane_of = map(define, (_where, _shift_in, _raised, _lane_of))
+add_product, count_from = map(define, (_add_product, _count_from))
+magnitude, roots, rounded = (define(_elementwise(name)) for name in ("fabs", "sqrt", "rint"))
+bits, count_bits, unless_cleared = map(define, (_bits, _count_bits, _unless_cleared))
+prefetch, scratch, word, joined = map(define, (_prefetch, _scratch, _word, _joined))
+lesser, greater = (define(_pairwise(_extreme(symbol))) for symbol in "<>")
+add_up, lowest = define(_reduction(_arithmetic("add"))), define(_reduction(_extreme("<")))
+widen = define(_conversion("fpext", types.float64))
+to_float32 = define(_conversion("sitofp", types.float32))
+to_int32 = define(_conversion("fptosi", types.int32))
+to_int8 = define(_conversion("fptosi", types.int8))
+as_float32 = define(_conversion("bitcast", types.float32))
+as_int32 = define(_conversion("bitcast", types.int32))

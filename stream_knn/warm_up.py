@@ -4,10 +4,12 @@ Numba compiles on one core. So when there is compiling to do, a second process c
 into the cache while this one compiles the rest.
 """
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from threading import Thread
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +27,12 @@ from stream_knn.index.cells import Cells
 from stream_knn.index.choice import may_approximate
 from stream_knn.kernel import has_cache
 
-COMPILING = "compiling kernels, for up to 20 seconds on two cores; they are kept for later runs"
+COMPILING = (
+    "compiling kernels, for up to 20 seconds on two cores; they are kept for later runs"
+    if has_cache()
+    else "compiling kernels, for about half a minute; they cannot be kept for later runs "
+    "until NUMBA_CACHE_DIR names a writable folder"
+)
 
 # Enough samples to seal a segment or to search a graph.
 _SAMPLES = 3000
@@ -49,7 +56,7 @@ class _Compiling(event.Listener):  # type: ignore[misc]
 
     def __init__(self, notify: Callable[[], object], cells: bool) -> None:
         self._pending = [notify, self._start_helper]
-        self._program = f"from {__name__} import _load_search; _load_search({cells})"
+        self._program = f"from {__name__} import _help; _help({cells})"
         self.helper: subprocess.Popen[bytes] | None = None
 
     def on_start(self, _: object) -> None:
@@ -64,7 +71,9 @@ class _Compiling(event.Listener):  # type: ignore[misc]
         if has_cache() and sys.executable and not hasattr(sys, "frozen"):
             command, quiet = [sys.executable, "-P", "-c", self._program], subprocess.DEVNULL
             with suppress(OSError):
-                self.helper = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)
+                self.helper = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
+                )
 
 
 def warm_up(on_compile: Callable[[], object], config: Config | None = None) -> None:
@@ -83,7 +92,7 @@ def warm_up(on_compile: Callable[[], object], config: Config | None = None) -> N
         finally:
             if compiling.helper:
                 compiling.helper.kill()
-                compiling.helper.wait()
+                compiling.helper.communicate()
     _loaded.update(wanted)
 
 
@@ -103,6 +112,17 @@ def _config(needs: _Needs) -> Config:
             "model": {"adaptive": needs.adaptive, "index": "hnsw" if needs.graphs else "exact"},
         }
     )
+
+
+def _help(cells: bool) -> None:
+    """The second process. Its input closes when the first ends, however that comes about."""
+
+    def follow() -> None:
+        os.read(0, 1)
+        os._exit(0)
+
+    Thread(target=follow, daemon=True).start()
+    _load_search(cells)
 
 
 def _load_search(cells: bool) -> None:
@@ -131,7 +151,7 @@ def _load_rest(needs: _Needs) -> None:
 def _load_cells() -> None:
     cells, point = Cells(1, 1), np.zeros((1, 1), np.float32)
     cells.add(point)
-    cells.nearest(point, np.zeros(1), 1, 1, 1)
+    next(cells.nearest(point, np.zeros(1), 1, 1, 1))
 
 
 def _rehearse(needs: _Needs) -> None:

@@ -150,8 +150,12 @@ def vector_difference(spans: Array, span: int, power: float, first: Array, secon
         return typical
     if power == 2:
         squares = repeat(np.float32(0), _WIDER)
-        for at in range(start, stop, _WIDER):
-            gaps = load_some(first, at, stop, _WIDER) - load_some(second, at, stop, _WIDER)
+        rest = stop - (stop - start) % _WIDER
+        for at in range(start, rest, _WIDER):
+            gaps = load(first, at, _WIDER) - load(second, at, _WIDER)
+            squares = squares + gaps * gaps
+        if rest < stop:
+            gaps = load_some(first, rest, stop, _WIDER) - load_some(second, rest, stop, _WIDER)
             squares = squares + gaps * gaps
         return weight * math.sqrt(np.float64(add_up(squares)))
     sums = repeat(0.0, WIDE)

@@ -29,7 +29,7 @@ KINDS: dict[str, type[Nodes]] = {"hnsw": Graph, "cells": Cells}
 
 # More generations make inserts cheaper and searches dearer. The cap bounds the time to rebuild one.
 GENERATIONS = 2
-MAX_GENERATION = 131_072
+MAX_GENERATION = 262_144
 INSERT_BLOCK = 256
 # An index begun on a full window takes it in by this many samples a cut, so that answers go on.
 MAX_CATCH_UP = 4096
@@ -89,8 +89,8 @@ class ApproximateIndex:
             if not generations or not generations[-1].is_open:
                 generations.append(self._begin(start))
             newest = generations[-1]
-            newest.insert(window.rows, min(hi, newest.start + self._capacity))
-            if newest.stop == newest.start + self._capacity:
+            newest.insert(window.rows, min(hi, newest.end))
+            if newest.stop == newest.end:
                 newest.close()
         self._tightness.clear()
 
@@ -148,22 +148,22 @@ class ApproximateIndex:
         )
         within = probes.distances[chosen, shortest, probes.k - 1]
         within = within * (SLACK / tightness) if tightness else np.full(len(chosen), np.inf)
-        found = generation.nodes.nearest(
-            points, within, probes.k, self.breadth, generation.unmasked
-        )
-        rerank(
-            self._window.rows,
-            geometry,
-            probes,
-            ranges,
-            chosen,
-            shortest,
-            *found,
-            generation.start,
-            generation.newest,
-            generation.older,
-            tightness,
-        )
+        asked = points, within, probes.k, self.breadth, generation.unmasked
+        for which, nodes, lengths in generation.nodes.nearest(*asked):
+            rerank(
+                self._window.rows,
+                geometry,
+                probes,
+                ranges,
+                chosen[which],
+                shortest[which],
+                nodes,
+                lengths,
+                generation.start,
+                generation.newest,
+                generation.older,
+                tightness,
+            )
 
     def audit(self, probes: Probes, probe: int) -> None:
         """Check one searched probe against exact search, and widen or narrow later searches."""

@@ -7,11 +7,14 @@ MIN_BREADTH = 20
 MAX_BREADTH = 1024
 # Misses beyond half the allowance add up; this many widen the search.
 WIDEN_AFTER = 2.5
-# This many audited neighbors in a row without a miss narrow it again.
+# This many audited neighbors in a row without a miss narrow it again. A search far wider than the
+# least is so dear that it needs fewer.
 NARROW_AFTER = 4000
+NARROW_WIDEST_AFTER = 400
 # A new index is audited densely until it has passed this many audits without being widened.
 PROBATION = 24
-# The values that audits may scan for each query; an eighth of that after a run without a miss.
+# The values that audits may scan for each query; an eighth of that once the narrowest
+# search has had a run without a miss.
 AUDITED_VALUES = 24_000
 PROVEN_AFTER = 200
 MIN_GAP = 32
@@ -34,7 +37,8 @@ class Audits:
 
     def gap(self, values: int) -> int:
         """The queries between audits. Each scans this many values, so that sets their spacing."""
-        spacing = 0 if self.probation else 8 if self.streak >= PROVEN_AFTER else 1
+        is_proven = self.streak >= PROVEN_AFTER and self.breadth == MIN_BREADTH
+        spacing = 0 if self.probation else 8 if is_proven else 1
         return max(MIN_GAP, values * spacing // AUDITED_VALUES)
 
     def note(self, hits: int, neighbors: int, target: float) -> None:
@@ -49,5 +53,7 @@ class Audits:
             self.breadth, self.excess = min(MAX_BREADTH, int(self.breadth * factor)), 0.0
             if self.probation and self.breadth < MAX_BREADTH:
                 self.probation = PROBATION
-        elif self.streak >= NARROW_AFTER and self.breadth > MIN_BREADTH:
+        elif self.breadth > MIN_BREADTH and self.streak >= max(
+            NARROW_WIDEST_AFTER, NARROW_AFTER * MIN_BREADTH // self.breadth
+        ):
             self.breadth, self.streak = max(MIN_BREADTH, self.breadth * 3 // 4), 0

@@ -13,10 +13,8 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from stream_knn.batch import Array
 from stream_knn.index.codes import (
     BLOCK,
-    READING,
     SQUARE,
     STEP,
-    STORED,
     TILE,
     Coded,
     Readers,
@@ -95,7 +93,7 @@ def measure_pivots(
     """
     count, room, given = int(cells.tally[PIVOTS]), cells.extents.shape[1], min(len(points), TILE)
     for at in range(given):
-        encode(points[at], cells.pivots[-1], readers, at, READING)
+        encode(points[at], cells.pivots[-1], readers, at)
     for start in range(0, room, BLOCK):
         if start < count:
             block, filled = start // BLOCK, min(count - start, BLOCK)
@@ -143,7 +141,7 @@ def add(cells: Store, points: Array, first: int, readers: Readers) -> None:
             for axis in range(len(point)):
                 cells.pivots[cell, axis] = point[axis]
         cell = max(cell, 0)
-        encode(point, cells.pivots[cell], readers, TILE, STORED)
+        encode(point, cells.pivots[cell], readers, TILE)
         _place(cells, cell, node, readers)
 
 

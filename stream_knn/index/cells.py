@@ -1,15 +1,19 @@
 """Cells as the nodes of a generation: far cheaper than a graph to add to and to search."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.index import cell_scan
+from stream_knn.index.cell_picks import pick
 from stream_knn.index.cell_store import BLOCKS, CELL, UNMASKED, Store, add
 from stream_knn.index.codes import BLOCK, SQUARE, TILE, Coded, Readers
+from stream_knn.index.nodes import FAILED, Found
 from stream_knn.index.probes import share_out
+from stream_knn.index.shortlists import Shortlists, unpack
 from stream_knn.index.window import aligned_copy
 
 # For each unit of breadth. The least breadth then held a recall of 0.99 on all the data tried.
@@ -18,12 +22,20 @@ REACH = 0.03
 _BATCH = 512
 # Threads pay for themselves from about this many points.
 _PARALLEL_POINTS = 64
+# Room for the nodes that are gathered at once. At worst, a point gathers them all.
+_GATHERED = 2**21
+_FARTHEST = 1e30  # fits a float32
 
 
 class Cells:
     def __init__(self, size: int, capacity: int) -> None:
         self.count = 0
         self._store = Store.allocate(size, capacity)
+
+    @staticmethod
+    def resumes() -> bool:
+        """Adding the points again is about as quick as loading them."""
+        return False
 
     def add(self, points: Array) -> None:
         add(self._store, points, self.count, Readers.allocate(TILE + 1, points.shape[1]))
@@ -36,24 +48,40 @@ class Cells:
 
     def nearest(
         self, points: Array, within: Array, k: int, breadth: int, unmasked: int
-    ) -> tuple[Array, Array]:
-        wanted = k + math.ceil(breadth / 2)
+    ) -> Iterator[Found]:
+        wanted, within = k + math.ceil(breadth / 2), np.minimum(within, _FARTHEST)
         nodes = np.empty((len(points), wanted), np.int64)
-        lengths = np.empty(nodes.shape, np.float32)
+        lengths, blurs = np.empty(nodes.shape, np.float32), np.empty(len(points))
 
-        def search(start: int, stop: int) -> None:
+        def read(part: Array | slice, lists: Shortlists) -> None:
+            some, store = points[part], self._store
+            readers = Readers.allocate(*some.shape)
+            picks = np.empty((store.cells.shape[1], len(some) + 1), np.int16)
+            pick(store, some, within[part], REACH * breadth, wanted, readers, picks)
+            cell_scan.read(store, some, readers, picks, lists)
+
+        def rank(start: int, stop: int) -> None:
             for first in range(start, stop, _BATCH):
                 part = slice(first, min(first + _BATCH, stop))
-                asked = self._store, points[part], within[part]
-                work = cell_scan.Work.allocate(self._store, part.stop - first, wanted)
-                cell_scan.pick(*asked, REACH * breadth, wanted, work)
-                cell_scan.read(*asked, work, nodes[part], lengths[part])
+                read(part, lists := Shortlists.to_rank(within[part], wanted))
+                unpack(lists.entries, k, nodes[part], lengths[part], blurs[part])
 
         if len(points) >= _PARALLEL_POINTS:
-            share_out(search, len(points))
+            share_out(rank, len(points))
         else:
-            search(0, len(points))
-        return nodes, lengths
+            rank(0, len(points))
+        blurred = np.flatnonzero(blurs == blurs)
+        nodes[blurred] = FAILED
+        yield Found(slice(None), nodes, lengths)
+        together = min(_BATCH, _GATHERED // unmasked)
+        for first in range(0, len(blurred), together):
+            part = blurred[first : first + together]
+            read(part, lists := Shortlists.to_gather(blurs[part], unmasked))
+            places = np.arange(lists.counts.max())
+            gathered = np.where(
+                places < lists.counts[:, None], lists.entries[:, : len(places)], FAILED
+            )
+            yield Found(part, gathered, np.zeros(gathered.shape, np.float32))
 
     def state(self) -> dict[str, Any]:
         """For a closed generation. Masking alone changes one, so the rest is shared, not copied."""

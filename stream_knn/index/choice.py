@@ -66,5 +66,5 @@ def _gain(config: Config, samples: int, visited: float) -> float:
         exact = samples * (0.004 + 0.00007 * width)
     else:
         exact = samples * visited * (width + 4) * 0.00005 * (1 + config.model.projection)
-    uncached = 2 if samples * visited * width > CACHED_VALUES else 1
-    return (3 + exact * uncached) / (CELLS_MARGIN * cells)
+        exact *= 2 if samples * visited * width > CACHED_VALUES else 1
+    return (3 + exact) / (CELLS_MARGIN * cells)

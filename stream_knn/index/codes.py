@@ -4,18 +4,18 @@ Offsets from a common center are rounded, each by a step of its own, so that the
 quarter of the memory and of the arithmetic that float32 would.
 """
 
+import math
 from typing import Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.batch import Array
+from stream_knn.index.quads import HAS_VNNI, MAX_RUN, add_quads, begin_run, end_run
 from stream_knn.index.window import aligned_empty
 from stream_knn.kernel import inline, inner
 from stream_knn.lanes import (
-    HAS_VNNI,
     Lanes,
     add_product,
-    add_quads,
     add_up,
     greater,
     joined,
@@ -26,6 +26,7 @@ from stream_knn.lanes import (
     prefetch,
     repeat,
     rounded,
+    scratch,
     store,
     to_float32,
     to_int8,
@@ -38,28 +39,35 @@ TILE: Final = 4  # readers go through a block together, so that each load serves
 QUAD: Final = 4  # components
 # The points whose sums, for TILE readers, fit in the CPU's registers.
 _SPAN: Final = BLOCK if HAS_VNNI else LANES
-# The largest code of a point that is stored, and of one that reads; see `add_quads`.
-STORED: Final = 127
-READING: Final = 63
+_RUN: Final = 5 * LANES  # components whose products are summed in one run
+_RUN_ROWS: Final = 1 + _RUN // QUAD
+# No code is larger than this, and those of a run, rounding and all, make no longer a vector.
+_LARGEST: Final = 63
+_LONGEST: Final = math.sqrt(MAX_RUN) - math.sqrt(_RUN) / 2
+_BIAS: Final = 64  # makes a reader's codes positive
+_EACH_BYTE: Final = 0x01010101
+
 # Rounding moves a distance by under this many steps, at four standard deviations.
 ERROR: Final = 1.2
-_BIAS: Final = 128  # makes a stored code unsigned
+# It also adds up to this many squared steps to a squared distance, for each component.
+NOISE: Final = 1 / 8
 
 # Rows of `Coded.figures`, and columns of `Readers.figures`.
 STEP: Final = 0
 SQUARE: Final = 1  # of the rounded offset's length; NaN for a point that is masked or absent
-_SUM: Final = 2  # of a reader's codes
 
 
 class Coded(NamedTuple):
     codes: Array
-    """int32 [blocks, BLOCK / LANES, size / QUAD, LANES]: each holds QUAD components of a point."""
+    """int32 [blocks, BLOCK / LANES, rows, LANES]. A run's first row cancels the readers' bias, and
+    each of the rest holds QUAD components of a point."""
     figures: Array
     """float32 [blocks, 2, BLOCK]"""
 
     @classmethod
     def allocate(cls, blocks: int, size: int) -> "Coded":
-        codes = aligned_empty((blocks, BLOCK // LANES, -(-size // QUAD), LANES), np.int32)
+        rows = math.ceil(size / QUAD) + math.ceil(size / _RUN)
+        codes = aligned_empty((blocks, BLOCK // LANES, rows, LANES), np.int32)
         return cls(codes, aligned_empty((blocks, 2, BLOCK), np.float32))
 
 
@@ -67,36 +75,41 @@ class Readers(NamedTuple):
     """The points that a block is measured against."""
 
     codes: Array
-    """int8 [readers, size up to a multiple of LANES]"""
+    """int8 [readers, size up to a multiple of LANES], plus the bias."""
     figures: Array
-    """float32 [readers, 3]"""
+    """float32 [readers, 2]"""
 
     @classmethod
     def allocate(cls, count: int, size: int) -> "Readers":
         codes = np.empty((count, -(-size // LANES) * LANES), np.int8)
-        return cls(codes, np.empty((count, 3), np.float32))
+        return cls(codes, np.empty((count, 2), np.float32))
 
 
 @inner
-def encode(point: Array, center: Array, readers: Readers, at: int, top: int) -> None:
-    """Make `point - center` a reader, whose codes go up to `top`."""
-    size, largest = len(point), repeat(np.float32(1e-18), LANES)
+def encode(point: Array, center: Array, readers: Readers, at: int) -> None:
+    """Make `point - center` a reader."""
+    size, largest, longest = len(point), repeat(np.float32(1e-18), LANES), np.float32(0)
     codes, figures = readers.codes[np.uint64(at)], readers.figures[np.uint64(at)]
-    for start in range(0, size, LANES):
-        gaps = load_some(point, start, size, LANES) - load_some(center, start, size, LANES)
-        largest = greater(magnitude(gaps), largest)
-    step = lowest(largest * -1) * np.float32(-1 / top)
-    sums = squares = repeat(np.float32(0), LANES)
-    for start in range(0, size, LANES):
-        gaps = load_some(point, start, size, LANES) - load_some(center, start, size, LANES)
-        steps = rounded(gaps * (np.float32(1) / step))
-        store(codes, start, to_int8(steps))
-        sums, squares = sums + steps, add_product(squares, steps, steps)
-    figures[STEP], figures[SQUARE], figures[_SUM] = (
-        step,
-        add_up(squares) * step * step,
-        add_up(sums),
+    offset = scratch(np.float32, len(codes))
+    for first in range(0, size, _RUN):
+        squares = repeat(np.float32(0), LANES)
+        for start in range(first, min(first + _RUN, size), LANES):
+            if start + LANES <= size:
+                gaps = load(point, start, LANES) - load(center, start, LANES)
+            else:
+                gaps = load_some(point, start, size, LANES) - load_some(center, start, size, LANES)
+            store(offset, start, gaps)
+            largest, squares = greater(magnitude(gaps), largest), squares + gaps * gaps
+        longest = max(longest, add_up(squares))
+    step = max(
+        lowest(largest * -1) * np.float32(-1 / _LARGEST), np.sqrt(longest) / np.float32(_LONGEST)
     )
+    squares = repeat(np.float32(0), LANES)
+    for start in range(0, size, LANES):
+        steps = rounded(load(offset, start, LANES) * (np.float32(1) / step))
+        store(codes, start, to_int8(steps + _BIAS))
+        squares = add_product(squares, steps, steps)
+    figures[STEP], figures[SQUARE] = step, add_up(squares) * step * step
 
 
 @inner
@@ -108,8 +121,16 @@ def put(coded: Coded, block: int, lane: int, readers: Readers, at: int) -> None:
         store(figures[SQUARE], 0, repeat(np.float32(np.nan), BLOCK))
         for start in range(0, coded.codes[block].size, LANES):
             store(coded.codes[block], start, repeat(np.int32(0), LANES))
-    for quad in range(len(codes)):
-        codes[quad, lane % LANES] = word(readers.codes[at], quad * QUAD) ^ _BIAS * 0x01010101
+    given, component, place = readers.codes[at], 0, np.uint64(lane % LANES)
+    for first in range(0, len(codes), _RUN_ROWS):
+        total = 0
+        for row in range(first + 1, min(first + _RUN_ROWS, len(codes))):
+            quad = word(given, component)
+            codes[np.uint64(row), place] = (quad + _BIAS * _EACH_BYTE) ^ 2 * _BIAS * _EACH_BYTE
+            pairs = quad + (quad >> 16)  # no byte carries into the next
+            total += (pairs & 0xFF) + (pairs >> 8 & 0xFF) - QUAD * _BIAS
+            component += QUAD
+        codes[first, place] = -_BIAS * total
     figures[STEP, lane], figures[SQUARE, lane] = (
         readers.figures[at, STEP],
         readers.figures[at, SQUARE],
@@ -129,16 +150,20 @@ def _tile(first: int, count: int) -> tuple[np.uint64, np.uint64, np.uint64, np.u
 
 
 @inline
-def _one_part(codes: Array, part: int, quad: int, filled: int) -> Lanes:
-    return load(codes[np.uint64(part), quad], 0, LANES)
+def _one_part(codes: Array, ahead: Array, part: int, row: int, filled: int) -> Lanes:
+    prefetch(ahead[np.uint64(part), np.uint64(row)], 0)
+    return load(codes[np.uint64(part), np.uint64(row)], 0, LANES)
 
 
 @inline
-def _all_parts(codes: Array, part: int, quad: int, filled: int) -> Lanes:
+def _all_parts(codes: Array, ahead: Array, part: int, row: int, filled: int) -> Lanes:
+    at = np.uint64(row)
+    for each in range(BLOCK // LANES):
+        prefetch(ahead[each, at], 0)
     w, x, y, z = _tile(0, (filled + LANES - 1) // LANES)
     return joined(
-        joined(load(codes[w, quad], 0, LANES), load(codes[x, quad], 0, LANES)),
-        joined(load(codes[y, quad], 0, LANES), load(codes[z, quad], 0, LANES)),
+        joined(load(codes[w, at], 0, LANES), load(codes[x, at], 0, LANES)),
+        joined(load(codes[y, at], 0, LANES), load(codes[z, at], 0, LANES)),
     )
 
 
@@ -147,7 +172,7 @@ _load_span = _all_parts if _SPAN == BLOCK else _one_part
 
 @inline
 def _squares(dots: Lanes, points: Array, start: int, reader: Array) -> Lanes:
-    products = to_float32(dots - np.int32(reader[_SUM]) * _BIAS) * load(points[STEP], start, _SPAN)
+    products = to_float32(dots) * load(points[STEP], start, _SPAN)
     return add_product(
         load(points[SQUARE], start, _SPAN) + reader[SQUARE], products, np.float32(-2) * reader[STEP]
     )
@@ -180,14 +205,20 @@ def measure_tile(
     ahead = coded.codes[np.uint64(upcoming)]
     for start in range(0, BLOCK, _SPAN):
         dots_a = dots_b = dots_c = dots_d = repeat(np.int32(0), _SPAN)
-        for quad in range(codes.shape[1] if start < filled else 0):
-            for part in range(_SPAN // LANES):
-                prefetch(ahead[np.uint64(start // LANES + part), quad], 0)
-            some = _load_span(codes, start // LANES, quad, filled)
-            dots_a = add_quads(dots_a, some, word(codes_a, quad * QUAD))
-            dots_b = add_quads(dots_b, some, word(codes_b, quad * QUAD))
-            dots_c = add_quads(dots_c, some, word(codes_c, quad * QUAD))
-            dots_d = add_quads(dots_d, some, word(codes_d, quad * QUAD))
+        rows, component = codes.shape[1] if start < filled else 0, 0
+        for top in range(0, rows, _RUN_ROWS):
+            starts = _load_span(codes, ahead, start // LANES, top, filled)
+            sums_a, sums_b = begin_run(dots_a, starts), begin_run(dots_b, starts)
+            sums_c, sums_d = begin_run(dots_c, starts), begin_run(dots_d, starts)
+            for row in range(top + 1, min(top + _RUN_ROWS, rows)):
+                some = _load_span(codes, ahead, start // LANES, row, filled)
+                sums_a = add_quads(sums_a, some, word(codes_a, component))
+                sums_b = add_quads(sums_b, some, word(codes_b, component))
+                sums_c = add_quads(sums_c, some, word(codes_c, component))
+                sums_d = add_quads(sums_d, some, word(codes_d, component))
+                component += QUAD
+            dots_a, dots_b = end_run(dots_a, sums_a), end_run(dots_b, sums_b)
+            dots_c, dots_d = end_run(dots_c, sums_c), end_run(dots_d, sums_d)
         store(squares, start, _squares(dots_a, figures, start, readers.figures[a]))
         store(squares, BLOCK + start, _squares(dots_b, figures, start, readers.figures[b]))
         store(squares, 2 * BLOCK + start, _squares(dots_c, figures, start, readers.figures[c]))

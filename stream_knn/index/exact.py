@@ -6,19 +6,21 @@ it may seal and merge segments whenever the searches so far have paid for that.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from stream_knn.batch import Array
-from stream_knn.features.geometry import Geometry
+from stream_knn.features.geometry import TYPICAL, Geometry, typical_distance
 from stream_knn.features.scales import Scales
 from stream_knn.index.blocks import CYCLE, FILL, GAIN, HAS_GAPS, ORIGIN, RUN, Blocks
-from stream_knn.index.probes import FROM, Probes, share_out
+from stream_knn.index.probes import FROM, UNTIL, Probes, share_out
 from stream_knn.index.scan import MIN_STRETCH, scan
 from stream_knn.index.segments import seal
 from stream_knn.index.sieve import sieve_rules
+from stream_knn.index.slabs import slabs
 from stream_knn.index.window import Window
 
 # Sealing holds up answers, for about a third of a second at this many values.
@@ -34,8 +36,11 @@ UNMERGED = 8192
 UNSEALED = 512
 # Beyond this many typical distances from the origin, float32 makes the sieve coarse.
 MAX_OFFSET = 100.0
+# Boxes know nothing of long vectors, and rule out little once those are this share of the distance.
+MAX_UNSEEN = 0.55
 # Threads pay for themselves from about this much `_effort`, which takes a millisecond or two.
 PARALLEL_EFFORT = 15_000_000
+_COMPONENTS_PER_EFFORT = 3
 
 _OPEN_END = 2**62
 
@@ -56,7 +61,8 @@ class ExactIndex:
     def __init__(self, window: Window, sealing: bool = True) -> None:
         self._window = window
         self._columns = window.rows.scalars.shape[1]
-        self._sealing = sealing and self._columns > 0
+        self._has_vectors = window.rows.vectors.shape[1] > 0
+        self._sealing = self._may_seal = sealing
         self._searches = self._reviewed = 0
         self._stretch = MIN_STRETCH
         self._reset(np.zeros((HAS_GAPS + 1, self._columns)))
@@ -68,6 +74,9 @@ class ExactIndex:
 
     def measure_by(self, geometry: Geometry, scales: Scales) -> None:
         self._geometry, old = geometry, self._blocks.rules
+        if self._has_vectors:
+            unseen = math.hypot(*geometry.spans[TYPICAL])
+            self._sealing = self._may_seal and unseen < MAX_UNSEEN * typical_distance(geometry)
         rules = sieve_rules(geometry, old[ORIGIN], old[HAS_GAPS])
         plain = rules[CYCLE] == np.inf
         center = np.where(plain, scales.center[: self._columns], 0.0)
@@ -96,20 +105,38 @@ class ExactIndex:
             first = self._sealed[0].start if self._sealed else self._tail
             self._blocks = self._blocks.moved(first, self._filled, hi)
             self._room = self._blocks.end
-        shared = window.rows, self._geometry, self._blocks, probes, ranges
-        is_shared = count >= 32 and self._sealing and self._effort(probes, count) >= PARALLEL_EFFORT
-        own = 0 if is_shared else count
-        self._stretch = scan(*shared, 0, own, afresh, self._filled, hi, self._stretch)
+        is_shared = count >= 32 and self._effort(probes, ranges, count) >= PARALLEL_EFFORT
+        own = 0 if is_shared or (count > 1 and self._is_flat) else count
+        shared, horizons = (window.rows, self._geometry, self._blocks, probes), len(probes.horizons)
+        self._stretch = scan(
+            *shared, ranges, 0, horizons, afresh, 0, own, self._filled, hi, self._stretch
+        )
         self._filled = hi
-        if is_shared:
+        if own < count:
+            work = partial(self._scan_some, probes, ranges, count, afresh)
+            if is_shared:
+                share_out(work, count)
+            else:
+                work(0, count)
 
-            def work(start: int, stop: int) -> None:
-                self._stretch = scan(*shared, start, stop, afresh, hi, hi, self._stretch)
+    def _scan_some(
+        self, probes: Probes, ranges: Array, count: int, afresh: bool, start: int, stop: int
+    ) -> None:
+        shared, hi = (self._window.rows, self._geometry, self._blocks, probes), self._filled
+        whole = ranges, 0, len(probes.horizons), afresh
+        for slab in slabs(probes, ranges, count, afresh) if self._is_flat else [whole]:
+            self._stretch = scan(*shared, *slab, start, stop, hi, hi, self._stretch)
 
-            share_out(work, count)
+    @property
+    def _is_flat(self) -> bool:
+        """Whether a search reads long vectors one after another, with no segment to guide it."""
+        return self._has_vectors and not self._sealed
 
-    def _effort(self, probes: Probes, count: int) -> float:
-        width: int = self._columns + probes.vectors.shape[1]
+    def _effort(self, probes: Probes, ranges: Array, count: int) -> float:
+        if self._is_flat:
+            samples = np.maximum(ranges[:count, UNTIL] - ranges[:count, FROM], 0).sum()
+            return float(samples) * int(probes.vectors.shape[1]) / _COMPONENTS_PER_EFFORT
+        width: int = (self._columns + probes.vectors.shape[1]) * self._sealing
         return count * len(probes.horizons) * probes.k * width * math.sqrt(self._window.live)
 
     def _drop_expired(self, lo: int) -> None:

@@ -25,6 +25,7 @@ class Generation:
 
     def __init__(self, start: int, capacity: int, embedding: Embedding) -> None:
         self.start = self.stop = start
+        self.end = start + capacity
         self.embedding = embedding
         self.newest = np.empty(capacity, np.int32)
         """For each node, its newest sample, counted from `start`."""
@@ -87,10 +88,7 @@ class Generation:
         self._holds_forgotten |= bool(np.isin(self._keys, keys).any())
 
     def state(self, lo: int) -> dict[str, Any]:
-        """The nodes are left out if they hold a forgotten vector, or have more to come.
-
-        hnswlib does not save its random generator, so only a rebuilt graph grows as this one will.
-        """
+        """Nodes that hold a forgotten vector are left out, and so are any that could not go on."""
         grows = self.is_open and lo <= self.start
         state = {
             "start": self.start,
@@ -101,12 +99,13 @@ class Generation:
             "center": self.embedding.center,
             "older": self.older[: self.stop - self.start].copy(),
         }
-        if grows or self._holds_forgotten:
+        if self._holds_forgotten or (grows and not self.nodes.resumes()):
             return state
         return state | {
             "nodes": self.nodes.state(),
             "newest": self.newest[: self.nodes.count].copy(),
             "keys": self._keys.copy(),
+            "distinct": np.array(self._distinct) if grows else None,
             "marks": [self._masked_to, self.unmasked, self.has_gaps],
         }
 
@@ -117,8 +116,10 @@ class Generation:
         embedding = Embedding(Geometry._make(parts), np.array(state["center"]))
         if "nodes" in state:
             generation = cls(start, state["capacity"], embedding)
-            generation.stop, generation.older = stop, older
-            generation.newest, generation._keys = np.array(state["newest"]), np.array(state["keys"])
+            generation.stop, generation._keys = stop, np.array(state["keys"])
+            generation.older[: len(older)] = older
+            generation.newest[: len(state["newest"])] = state["newest"]
+            generation._distinct = np.array(state["distinct"]) if state["grows"] else None
             generation._masked_to, generation.unmasked, generation.has_gaps = state["marks"]
             generation.nodes = kind.restore(state["nodes"])
             return generation

@@ -1,13 +1,15 @@
 """An hnswlib graph as the nodes of a generation."""
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import hnswlib
 import numpy as np
 
 from stream_knn.batch import Array
-from stream_knn.index.nodes import FAILED
+from stream_knn.index.nodes import FAILED, Found
 from stream_knn.index.probes import NONE, threads
 
 # With fewer links or a narrower build, a few searches in a hundred end in the wrong one of several
@@ -16,6 +18,10 @@ LINKS = 32
 BUILD_BREADTH = 128
 # Threads pay for themselves from about this many searches.
 PARALLEL_SEARCHES = 16
+
+# hnswlib does not save the generator that gives nodes their levels. In GCC's C++ library it is
+# multiplicative, and steps twice a node, so a seed can take it up where it left off.
+_MULTIPLIER, _MODULUS = 16807, 2**31 - 1
 
 # Points are grouped around this many of themselves, by their first few components.
 _PIVOTS = 48
@@ -42,6 +48,16 @@ class Graph:
         self._index.init_index(capacity, LINKS, BUILD_BREADTH, random_seed=1)
         self._index.set_ef(1)  # a search is then as broad as the number of results asked for
 
+    @staticmethod
+    @functools.cache
+    def resumes() -> bool:
+        whole, points = Graph(1, 256), np.arange(256, dtype=np.float32)[:, None]
+        whole.add(points[:99])
+        resumed = Graph.restore(whole.state())
+        for graph in (whole, resumed):
+            graph.add(points[99:])
+        return np.array_equal(whole.state()["element_levels"], resumed.state()["element_levels"])
+
     def add(self, points: Array) -> None:
         self._index.add_items(points, self.count + np.arange(len(points)), num_threads=1)
         self.count += len(points)
@@ -52,13 +68,13 @@ class Graph:
 
     def nearest(
         self, points: Array, within: Array, k: int, breadth: int, unmasked: int
-    ) -> tuple[Array, Array]:
+    ) -> Iterator[Found]:
         # A search walks masked nodes too, so it is as broad with fewer results.
         wanted, order = k + math.ceil(breadth * unmasked / self.count), _by_locality(points)
         nodes = np.full((len(points), wanted), NONE)
         squares, found = np.zeros(nodes.shape, np.float32), min(wanted, unmasked)
         nodes[order, :found], squares[order, :found] = self._search(points[order], found)
-        return nodes, np.sqrt(squares)
+        yield Found(slice(None), nodes, np.sqrt(squares))
 
     def _search(self, points: Array, wanted: int) -> tuple[Array, Array]:
         workers = threads() if len(points) >= PARALLEL_SEARCHES else 1
@@ -78,6 +94,7 @@ class Graph:
     @classmethod
     def restore(cls, state: dict[str, Any]) -> Self:
         graph = cls.__new__(cls)
-        graph._index = hnswlib.Index(state)
+        seed = pow(_MULTIPLIER, 2 * state["cur_element_count"], _MODULUS)
+        graph._index = hnswlib.Index(state | {"seed": seed})
         graph.count = graph._index.element_count
         return graph

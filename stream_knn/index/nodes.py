@@ -1,10 +1,20 @@
 """What a generation needs of the structure that holds its points."""
 
-from typing import Any, Final, Protocol, Self
+from collections.abc import Iterator
+from typing import Any, Final, NamedTuple, Protocol, Self
 
 from stream_knn.batch import Array
 
-FAILED: Final = -2  # in place of a node: the search fell short
+FAILED: Final = -2  # in place of a node: the search found no more, but there may be
+
+
+class Found(NamedTuple):
+    points: Array | slice
+    """Which of the points asked."""
+    nodes: Array
+    """[points, candidates]. A list that has run out of nodes ends in NONE."""
+    lengths: Array
+    """The same shape: lower bounds on their distances, ascending."""
 
 
 class Nodes(Protocol):
@@ -14,17 +24,20 @@ class Nodes(Protocol):
 
     def __init__(self, size: int, capacity: int) -> None: ...
 
+    @staticmethod
+    def resumes() -> bool:
+        """Whether restored nodes take more points just as the saved ones would have."""
+
     def add(self, points: Array) -> None: ...
 
     def mask(self, nodes: Array) -> None: ...
 
     def nearest(
         self, points: Array, within: Array, k: int, breadth: int, unmasked: int
-    ) -> tuple[Array, Array]:
-        """Candidates for each point's k nearest, and lower bounds on their distances.
+    ) -> Iterator[Found]:
+        """Candidates for each point's k nearest. Nodes beyond its `within` may be left out.
 
-        Both are [points, candidates], nearest first. Nodes further than a point's `within` may be
-        left out, and a list that has run out of nodes ends in NONE.
+        A point whose list has wholly FAILED may come again.
         """
 
     def state(self) -> dict[str, Any]: ...

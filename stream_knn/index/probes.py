@@ -65,7 +65,7 @@ class Probes(NamedTuple):
         return cls(
             np.empty((capacity, 9), np.int64),
             np.empty((capacity, len(layout.owners))),
-            np.empty((capacity, len(layout.vector_owners)), np.float32),
+            aligned_empty((capacity, len(layout.vector_owners)), np.float32),
             np.array(horizons, np.int64),
             aligned_empty(lists, np.int64),
             aligned_empty(lists, np.float64),

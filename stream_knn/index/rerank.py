@@ -4,7 +4,6 @@ from typing import Final
 
 from stream_knn.batch import Array
 from stream_knn.features.geometry import Geometry
-from stream_knn.index.nodes import FAILED
 from stream_knn.index.probes import (
     FROM,
     NONE,
@@ -24,7 +23,7 @@ _AHEAD: Final = 4  # candidates are fetched this far before they are measured
 
 @inline
 def _fetch(rows: Rows, node: int, start: int, newest: Array) -> None:
-    if node != NONE:
+    if node >= 0:
         row = start + newest[node] - rows.base
         prefetch(rows.scalars[row], 0)
         for component in range(0, rows.vectors.shape[1], 16):
@@ -36,7 +35,7 @@ def _sees_enough(
     rows: Rows, plan: Array, nodes: Array, start: int, newest: Array, older: Array, needed: int
 ) -> bool:
     for node in nodes:
-        copy = newest[node]
+        copy = newest[node] if node >= 0 else NONE
         while copy != NONE and start + copy >= plan[FROM]:
             needed -= start + copy < plan[UNTIL] and is_visible(rows, plan, start + copy)
             if needed == 0:
@@ -69,8 +68,6 @@ def rerank(
     for at in range(len(chosen)):
         probe = chosen[at]
         plan, seqs, distances = probes.plan[probe], probes.seqs[probe], probes.distances[probe]
-        if nodes[at, 0] == FAILED:
-            continue
         if not (
             nodes[at, -1] == NONE or _sees_enough(rows, plan, nodes[at], start, newest, older, k)
         ):
@@ -80,7 +77,7 @@ def rerank(
             _fetch(rows, nodes[at, rank], start, newest)
         for rank in range(nodes.shape[1]):
             if (
-                nodes[at, rank] == NONE
+                nodes[at, rank] < 0
                 or lengths[at, rank] * tightness > SLACK * distances[shortest, k - 1]
             ):
                 break

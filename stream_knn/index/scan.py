@@ -74,8 +74,10 @@ def _measure_slivers(
             break
         for top in range(stop, start, -MAX_CANDIDATES):
             count = 0
-            for seq in range(top - 1, max(top - MAX_CANDIDATES, start) - 1, -1):
-                work.seqs[count] = seq
+            bottom = max(top - MAX_CANDIDATES, start)
+            for at in range(top - bottom):
+                # The newest first settles ties soonest, but long vectors stream in faster upward.
+                work.seqs[count] = seq = bottom + at if geometry.spans.shape[1] else top - 1 - at
                 count += is_visible(rows, plan, seq)
             measure(rows, geometry, probes, search, work.seqs[:count])
     return lower, upper
@@ -100,9 +102,11 @@ def scan(
     blocks: Blocks,
     probes: Probes,
     ranges: Array,
+    first_horizon: int,
+    end_horizon: int,
+    afresh: bool,
     begin: int,
     end: int,
-    afresh: bool,
     filled: int,
     hi: int,
     stretch: float,
@@ -127,7 +131,7 @@ def scan(
     for probe in range(begin, end):
         point = prepare(blocks.rules, geometry, probes.scalars[probe], order, figures)
         newest = ranges[probe, UNTIL]
-        for horizon in range(len(probes.horizons)):
+        for horizon in range(first_horizon, end_horizon):
             oldest = max(ranges[probe, FROM], probes.plan[probe, UNTIL] - probes.horizons[horizon])
             if afresh:
                 _begin_list(probes, probe, horizon)

@@ -1,12 +1,14 @@
 """HNSW and cells, against exact search."""
 
+import sys
+
 import numpy as np
 import pytest
 
 from stream_knn.batch import FORGET, category_code
 from stream_knn.engine import Engine, learner
-from stream_knn.index import cells
-from stream_knn.index.audits import MIN_BREADTH
+from stream_knn.index import cells, graph
+from stream_knn.index.audits import MAX_BREADTH, MIN_BREADTH, Audits
 from tests.streams import (
     EVERY_KIND,
     configure,
@@ -81,6 +83,57 @@ def test_recall_holds_at_every_step_of_ten_turnovers(features, make, metric, kin
     assert max(sizes[6:]) < 1.3 * max(sizes[1:6])
 
 
+@pytest.mark.parametrize(("centers", "noise"), [(10, 0.003), (1, 0.003), (10, 0.03), (60, 1e-5)])
+def test_cells_hold_recall_through_a_shift_to_near_copies(centers, noise):
+    """They are closer together than 8 bits can tell, and most come before a pivot of their own."""
+    rng, features = np.random.default_rng(2), {"v": {"kind": "vector", "size": 96}}
+    config = configure(features, window=8000, adaptive=False, scale="none", k=10)
+    before = rng.normal(size=(9000, 96)) + 1.5 * rng.normal(size=(200, 96))[np.arange(9000) % 200]
+    after = 1.5 * rng.normal(size=(centers, 96))[rng.integers(centers, size=6050)]
+    points = np.float32(np.vstack([before, after + noise * rng.normal(size=after.shape)]))
+    engine, start = Engine(config), 0
+    for stop in range(10_000, 15_001, 1000):
+        ids = range(start, stop)
+        engine.process(samples(config, points[start:stop], np.zeros(len(ids)), ids=ids))
+        asked, held, start = points[stop : stop + 50], points[stop - 8000 : stop], stop
+        tenths = [[np.sort(np.linalg.norm(held - each, axis=1))[9]] for each in asked]
+        got = engine.process(queries(config, asked)).distances
+        assert (got <= np.array(tenths) * (1 + 1e-5)).mean() >= 0.99, stop
+        assert (engine.stats().index, engine._blank.index.breadth) == ("cells", MIN_BREADTH)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_an_open_graph_goes_on_after_a_restart_as_it_would_have(is_known, monkeypatch):
+    """It is saved where hnswlib's random generator is the known one, and otherwise built again."""
+    monkeypatch.setattr(graph, "_MULTIPLIER", graph._MULTIPLIER if is_known else 3)
+    monkeypatch.setattr(graph.Graph, "resumes", staticmethod(graph.Graph.resumes.__wrapped__))
+    config = configure(VECTOR, window=8000, adaptive=False, scale="none", index="hnsw")
+    points = np.random.default_rng(3).normal(size=(3500, 48))
+    points[2000:2100] = points[:100]
+    engine = Engine(config)
+    engine.process(samples(config, points[:1500], np.zeros(1500), prefix="old"))
+    state = engine.state()
+    (saved,) = state["learners"][0]["graphs"]["generations"]
+    assert ("nodes" in saved) == graph.Graph.resumes()
+    assert graph.Graph.resumes() == is_known or sys.platform != "linux"
+    links = []
+    for each in (engine, Engine.from_state(config, state)):
+        each.process(samples(config, points[1500:], np.zeros(2000)))
+        nodes = each._blank.index._generations[0].nodes.state()
+        links.append([nodes[part].tobytes() for part in ("element_levels", "data_level0")])
+    assert links[0] == links[1]
+
+
+def test_a_widened_search_narrows_again_once_it_stops_missing():
+    audits = Audits()
+    for _ in range(5):
+        audits.note(0, 10, 0.99)
+    assert audits.breadth == MAX_BREADTH
+    for _ in range(2000):
+        audits.note(10, 10, 0.99)
+    assert audits.breadth == MIN_BREADTH
+
+
 def test_audits_widen_a_search_that_falls_short(kind, monkeypatch):
     """Independent dimensions are the hardest case for a graph. Cells need a handicap."""
     monkeypatch.setattr(cells, "REACH", cells.REACH / 40)
@@ -115,8 +168,8 @@ def test_a_graph_that_cannot_reach_enough_nodes_is_scanned_instead():
     config = configure(1, window=5000, adaptive=False, scale="none", k=2, index="hnsw")
     engine = Engine(config)
     engine.process(samples(config, np.arange(3000), np.zeros(3000)))
-    graph = engine._blank.index._generations[0].nodes
-    for node in range(3, graph.count):
-        graph._index.mark_deleted(node)
+    nodes = engine._blank.index._generations[0].nodes
+    for node in range(3, nodes.count):
+        nodes._index.mark_deleted(node)
     got = engine.process(queries(config, [10.2, 2000.2]))
     assert got.neighbor_ids.tolist() == [["10", "11"], ["2000", "2001"]]

@@ -5,6 +5,7 @@ import pytest
 
 from stream_knn.batch import category_code
 from stream_knn.engine import Engine
+from stream_knn.index import slabs
 from tests.streams import EVERY_KIND, ask, configure, every_kind, prequential, queries, samples
 
 
@@ -56,6 +57,21 @@ def test_segments_change_nothing_even_with_missing_values(metric):
     assert busy.process(asked).to_list() == fresh.process(asked).to_list()
     assert busy._blank.index._sealed
     assert not fresh._blank.index._sealed
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_long_vectors_are_read_in_slabs_with_the_same_result(adaptive, monkeypatch):
+    features = {"v": {"kind": "vector", "size": 200}}
+    config = configure(features, window=3000, adaptive=adaptive, scale="none", index="exact")
+    points = np.random.default_rng(4).integers(2, size=(4000, 200)).astype(float)
+    stream = prequential(config, points, (points[:, :9].sum(axis=1) > 4).astype(int))
+    got = Engine(config).process(stream).to_list()
+    for row in range(2000, 4000, 97):
+        held = np.arange(max(row - 3000, 0), row)[::-1]
+        nearest = held[np.argsort(np.abs(points[held] - points[row]).sum(axis=1), kind="stable")]
+        assert got[row].neighbors.ids == list(map(str, nearest[: config.model.listed]))
+    monkeypatch.setattr(slabs, "_MIN_PROBES", 10**9)
+    assert Engine(config).process(stream).to_list() == got
 
 
 def test_a_large_window_of_ties_gives_the_newest():
