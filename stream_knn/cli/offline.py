@@ -1,6 +1,8 @@
 """The commands that work on files: `init`, `replay` and `condense`."""
 
 import logging
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from stream_knn.prediction import Predictions
 
 log = logging.getLogger(__name__)
+
+INTERRUPTED = 130
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The model's TOML file.")]
 DataPath = Annotated[
@@ -105,7 +109,12 @@ def log_problems(problems: Iterable[object]) -> None:
 def _load_kernels(config: "Config") -> None:
     from stream_knn.warm_up import COMPILING, warm_up
 
-    warm_up(lambda: log.info(COMPILING), config)
+    # The compiler would swallow a KeyboardInterrupt, and then fail. There is nothing to save yet.
+    before = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    try:
+        warm_up(lambda: log.info(COMPILING), config)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def _check_outputs(inputs: list[Path], outputs: list[Path | None]) -> None:
