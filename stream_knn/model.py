@@ -36,12 +36,11 @@ class Model:
     A call that raises `RecordError` for a malformed record has changed nothing.
     """
 
-    def __init__(self, engine: Engine, unnamed: int = 0) -> None:
+    def __init__(self, engine: Engine, unnamed: int = 0, asked: int = 0) -> None:
         self.config: Config = engine.config
         self._engine, self._layout = engine, Layout(engine.config)
         self._joins, self._id_field = self.config.joins, self._layout.readings[ID].field
-        self._unnamed = unnamed  # Samples that were given an id here.
-        self._asked = 0
+        self._unnamed, self._asked = unnamed, asked  # Samples and queries given an id here.
         self._buffer, self._waiting = Batch.blank(self.config, _WAITING_ROWS, SAMPLE), 0
         self._heads = [self._buffer.take(slice(rows)) for rows in range(_WAITING_ROWS + 1)]
         # The engine limits classes and keys, so a new one goes to it at once, for its verdict.
@@ -66,7 +65,7 @@ class Model:
         settings = None if config is None else load_config(config)
         engine = Engine.from_state(settings, tree["engine"])
         _load_kernels(engine.config)
-        return cls(engine, tree.get("unnamed", engine.stats().learned))
+        return cls(engine, tree.get("unnamed", engine.stats().learned), tree.get("asked", 0))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_snapshot(path, self._state())
@@ -130,7 +129,7 @@ class Model:
 
     def _state(self) -> dict[str, Any]:
         self._flush()
-        return {"engine": self._engine.state(), "unnamed": self._unnamed}
+        return {"engine": self._engine.state(), "unnamed": self._unnamed, "asked": self._asked}
 
     def _is_outcome(self, record: Record) -> bool:
         return all(lookup(record, field) is None for field in self._layout.describing_fields)
@@ -178,4 +177,4 @@ def _load_kernels(config: Config) -> None:
 
 
 def _restore(tree: dict[str, Any]) -> Model:
-    return Model(Engine.from_state(None, tree["engine"]), tree["unnamed"])
+    return Model(Engine.from_state(None, tree["engine"]), tree["unnamed"], tree["asked"])

@@ -151,11 +151,12 @@ def test_a_loaded_or_copied_model_goes_on_as_the_original_does(tmp_path):
     model = Model.from_config(PLAIN | {"model": {}})
     for number in range(100):
         model.learn_one({"x": number, "y": number % 3})
+    model.predict_one({"x": 1})
     model.save(tmp_path / "model")
     twins = [model, Model.load(tmp_path / "model"), copy.deepcopy(model)]
     for each in twins:
         each.learn_one({"x": 0.5, "y": 1})
-    first, *others = (each.predict_one({"id": "q", "x": 1}) for each in twins)
+    first, *others = (each.predict_one({"x": 1}) for each in twins)
     assert first.window.size == 101
     assert others == [first, first]
 
