@@ -62,6 +62,7 @@ def _gain(config: Config, samples: int, visited: float) -> float:
     width, features = config.width, config.features.values()
     size = width + (SIGNS - 1) * sum(each.kind == "category" for each in features)
     cells = 8 + 0.04 * size + samples * visited * (size + 48) * 0.000004
+    cells += 0.0012 * config.model.listed**2  # they keep a second list, of candidates
     if any(each.width > SHORT_VECTOR for each in features):  # most samples must be measured
         exact = samples * (0.004 + 0.00007 * width)
     else:
