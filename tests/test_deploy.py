@@ -157,7 +157,7 @@ def test_the_workers_pod_mounts_what_the_image_and_the_config_name(manifests):
     assert image_setting("HTTP") == f"0.0.0.0:{worker['ports'][0]['containerPort']}"
 
 
-# One small kernel stands for them all. It prints how many functions were compiled.
+# One small kernel stands for them all. It prints how many times it was compiled.
 ONE_KERNEL = """
 import os, pathlib, sys
 import launch
@@ -169,11 +169,10 @@ else:
     import llvmlite.binding
     llvmlite.binding.get_host_cpu_name = lambda: "another-model"
     launch.prepare()
-from numba.core import event
+import numba
 from stream_knn.kafka import partitioner
-with event.install_recorder("numba:compile") as compiled:
-    partitioner.partitions_of([b""], 1)
-print(len(compiled.buffer) // 2)
+partitioner.partitions_of([b""], 1)
+print(numba.typeof(partitioner._murmur2).dispatcher.stats.cache_misses.total())
 """
 
 
@@ -183,7 +182,7 @@ def test_a_kernel_of_the_image_is_reused_on_another_model_of_cpu(tmp_path):
         variables = environment(NUMBA_CACHE_DIR=str(tmp_path / "writable"))
         return int(output(*line, cwd=DEPLOY / "image", env=variables))
 
-    assert compilations("build") > 0
+    assert compilations("build") == 1
     assert compilations("start") == 0
 
 

@@ -1,6 +1,5 @@
 """A first run: how two processes share the compiling, what it says, and how it is stopped."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -9,6 +8,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+from tests.brokers.service import COMMAND, environment
 
 PROGRAM = """
 import numba
@@ -40,9 +41,9 @@ def test_the_shares_do_not_overlap_and_none_is_compiled_again():
 def first_run(folder, **variables):
     Path(folder, "config.toml").write_text('[features]\nx = "number"\n[targets]\ny = "class"\n')
     Path(folder, "rows.csv").write_text("x,y\n1,a\n")
-    command = [sys.executable, "-m", "stream_knn", "replay", "config.toml", "rows.csv"]
+    command = [*COMMAND, "replay", "config.toml", "rows.csv"]
     return psutil.Popen(
-        command, cwd=folder, env=os.environ | variables, stderr=subprocess.PIPE, text=True
+        command, cwd=folder, env=environment(**variables), stderr=subprocess.PIPE, text=True
     )
 
 

@@ -24,7 +24,7 @@ def vectors(rows):
         (vectors, 500, {}, "exact"),
         (vectors, 10_000, {}, "cells"),
         (vectors, 10_000, {"metric": "cosine"}, "cells"),
-        (vectors, 3000, {"k": 1000}, "exact"),
+        (vectors, 10_000, {"k": 300}, "exact"),
         (vectors, 10_000, {"metric": "manhattan"}, "exact"),
         (vectors, 10_000, {"index": "exact"}, "exact"),
     ],
