@@ -13,10 +13,11 @@ from stream_knn.index.cell_store import (
     UNMASKED,
     USUAL,
     Store,
+    count_seeds,
     measure_pivots,
     nearest_pivot,
 )
-from stream_knn.index.codes import BLOCK, ERROR, NOISE, STEP, TILE, Readers
+from stream_knn.index.codes import BLOCK, STEP, TILE, Readers, rounding
 from stream_knn.index.probes import NONE
 from stream_knn.kernel import inline, kernel
 from stream_knn.lanes import bits, lesser, load, roots, scratch, store, where
@@ -53,20 +54,19 @@ def pick(
     `reach` grows to 2.
     """
     room, count, picks[:, 0] = cells.extents.shape[1], int(cells.tally[PIVOTS]), 0
-    seeds, nearest_then = cells.cells.shape[1] // 3, scratch(np.float32, room)
+    seeds, nearest_then = count_seeds(cells), scratch(np.float32, room)
     tile, all_squares = scratch(np.float32, TILE * BLOCK), scratch(np.float32, TILE * room)
     for at in range(len(points)):
         if at % TILE == 0:
             measure_pivots(cells, points[at:], readers, tile, all_squares)
         squares = all_squares[at % TILE * room : (at % TILE + 1) * room]
-        nearest, read = math.sqrt(squares[max(nearest_pivot(squares), 0)]), 0
+        nearest, read = np.float32(np.inf), 0
+        for pivot in range(room):
+            nearest = nearest_then[pivot] = min(nearest, squares[pivot])
         # A pivot near enough to matter was rounded by about the same step as the point.
         step = readers.figures[at % TILE, STEP]
-        error, noise = 2 * ERROR * step, 2 * NOISE * points.shape[1] * step * step
-        bound, unit = min(within[at], 1e19), max(nearest, math.sqrt(cells.tally[USUAL]))
-        so_far = np.float32(np.inf)
-        for pivot in range(room):
-            so_far = nearest_then[pivot] = min(so_far, squares[pivot])
+        error, noise = rounding(step, step, points.shape[1])
+        bound, unit = min(within[at], 1e19), max(math.sqrt(nearest), math.sqrt(cells.tally[USUAL]))
         for first in range(0, count, BLOCK):
             some, then = load(squares, first, BLOCK), load(nearest_then, first, BLOCK)
             then = lesser(then, nearest_then[seeds - 1])

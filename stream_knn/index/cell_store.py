@@ -83,6 +83,13 @@ class Store(NamedTuple):
         )
 
 
+@inline
+def count_seeds(cells: Store) -> int:
+    """How many of the first points become pivots."""
+    seeds: int = cells.cells.shape[1] // 3
+    return seeds
+
+
 @inner
 def measure_pivots(
     cells: Store, points: Array, readers: Readers, tile: Array, squares: Array
@@ -119,7 +126,7 @@ def nearest_pivot(squares: Array) -> int:
 def add(cells: Store, points: Array, first: int, readers: Readers) -> None:
     """Add the nodes from `first` on. `readers` is scratch, for TILE + 1."""
     tally, most = cells.tally, cells.cells.shape[1]
-    seeds, room, measured = most // 3, cells.extents.shape[1], -TILE
+    seeds, room, measured = count_seeds(cells), cells.extents.shape[1], -TILE
     tile, all_squares = scratch(np.float32, TILE * BLOCK), scratch(np.float32, TILE * room)
     for at in range(len(points)):
         point, node = points[at], first + at

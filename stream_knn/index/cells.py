@@ -34,7 +34,7 @@ class Cells:
 
     @staticmethod
     def resumes() -> bool:
-        """Adding the points again is about as quick as loading them."""
+        """`state` keeps no spare blocks to add to."""
         return False
 
     def add(self, points: Array) -> None:

@@ -48,9 +48,9 @@ _BIAS: Final = 64  # makes a reader's codes positive
 _EACH_BYTE: Final = 0x01010101
 
 # Rounding moves a distance by under this many steps, at four standard deviations.
-ERROR: Final = 1.2
+_ERROR: Final = 1.2
 # It also adds up to this many squared steps to a squared distance, for each component.
-NOISE: Final = 1 / 8
+_NOISE: Final = 1 / 8
 
 # Rows of `Coded.figures`, and columns of `Readers.figures`.
 STEP: Final = 0
@@ -83,6 +83,13 @@ class Readers(NamedTuple):
     def allocate(cls, count: int, size: int) -> "Readers":
         codes = np.empty((count, -(-size // LANES) * LANES), np.int8)
         return cls(codes, np.empty((count, 2), np.float32))
+
+
+@inline
+def rounding(step: np.float32, other: np.float32, size: int) -> tuple[np.float32, np.float32]:
+    """What rounding by these two steps may add to a distance, and then to its square."""
+    squares = step * step + other * other
+    return np.float32(_ERROR) * (step + other), np.float32(_NOISE) * np.float32(size) * squares
 
 
 @inner

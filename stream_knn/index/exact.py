@@ -136,7 +136,9 @@ class ExactIndex:
         if self._is_flat:
             samples = np.maximum(ranges[:count, UNTIL] - ranges[:count, FROM], 0).sum()
             return float(samples) * int(probes.vectors.shape[1]) / _COMPONENTS_PER_EFFORT
-        width: int = (self._columns + probes.vectors.shape[1]) * self._sealing
+        if not self._sealing:
+            return 0.0
+        width: int = self._columns + probes.vectors.shape[1]
         return count * len(probes.horizons) * probes.k * width * math.sqrt(self._window.live)
 
     def _drop_expired(self, lo: int) -> None:

@@ -25,7 +25,6 @@ class Generation:
 
     def __init__(self, start: int, capacity: int, embedding: Embedding) -> None:
         self.start = self.stop = start
-        self.end = start + capacity
         self.embedding = embedding
         self.newest = np.empty(capacity, np.int32)
         """For each node, its newest sample, counted from `start`."""
@@ -37,6 +36,11 @@ class Generation:
         self._holds_forgotten = False
         self._distinct: Array | None = None
         self._size = embedding.size
+
+    @property
+    def end(self) -> int:
+        """Where `stop` will be once it is full."""
+        return self.start + len(self.older)
 
     @property
     def is_open(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_knn.batch import Array
-from stream_knn.index.codes import BLOCK, ERROR, NOISE
+from stream_knn.index.codes import BLOCK, rounding
 from stream_knn.index.probes import CHUNK, NONE, most_promising
 from stream_knn.kernel import inline, inner, kernel
 from stream_knn.lanes import bits, greater, lesser, load, repeat, shift_in, store
@@ -49,16 +49,9 @@ class Shortlists(NamedTuple):
 
 
 @inline
-def _rounding(step: np.float32, other: np.float32, size: int) -> tuple[np.float32, np.float32]:
-    """What rounding by these two steps may add to a distance, and then to its square."""
-    squares = step * step + other * other
-    return np.float32(ERROR) * (step + other), np.float32(NOISE) * np.float32(size) * squares
-
-
-@inline
 def square_limit(bound: np.float32, step: np.float32, other: np.float32, size: int) -> np.float32:
     """The largest square that codes with these steps could give for a distance within `bound`."""
-    error, noise = _rounding(step, other, size)
+    error, noise = rounding(step, other, size)
     return (bound + error) * (bound + error) + noise
 
 
@@ -98,7 +91,7 @@ def keep(
         while wave:
             lane = trailing_zeros(wave)
             wave &= wave - np.uint64(1)
-            error, noise = _rounding(step, steps[lane], size)
+            error, noise = rounding(step, steps[lane], size)
             low = max(np.sqrt(max(squares[lane] - noise, zero)) - error, zero)
             if lists.wanted:
                 width = np.sqrt(max(squares[lane], zero)) + error - low
