@@ -36,6 +36,19 @@ class Rejection(NamedTuple):
     cause: str
 
 
+class Transit(NamedTuple):
+    """What a source of several partitions knows beyond a batch. Files and programs need none."""
+
+    timestamps: Array
+    """float64 [n]: when each row of the batch was written, in seconds; NaN if unknown."""
+    watermark: float
+    """Outcomes from this time on may exist that cannot be read yet; infinite if none can."""
+    awaited_ids: Array
+    """int64 [m]: the `hash_ids` of labels that were read ahead, in this batch or after it."""
+    awaited_times: Array
+    """float64 [m]: their `label_time`. None of them is to be learned as later than that."""
+
+
 @dataclass(slots=True)
 class Batch:
     """Events in the order in which they apply, one a row.

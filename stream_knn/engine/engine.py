@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_knn.batch import ASK, FORGET, QUERY, Array, Batch, Rejection
+from stream_knn.batch import ASK, FORGET, QUERY, Array, Batch, Rejection, Transit
 from stream_knn.config import Config, load_config
 from stream_knn.engine import books, desk
 from stream_knn.engine.answers import Answers
@@ -47,7 +47,9 @@ class Engine:
         self._answers: dict[int, Answers] = {}
         """What was lent, by its number of rows."""
 
-    def process(self, batch: Batch, lend: bool = False) -> Predictions:
+    def process(
+        self, batch: Batch, transit: Transit | None = None, *, lend: bool = False
+    ) -> Predictions:
         """Apply a batch's events in order, and answer its queries.
 
         With `lend`, the next such call may overwrite the result. That is for batches of a few

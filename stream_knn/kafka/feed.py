@@ -13,7 +13,7 @@ from typing import Final, NamedTuple
 import numpy as np
 from aiokafka import TopicPartition
 
-from stream_knn.batch import ASK, FORGET, Array, Batch
+from stream_knn.batch import ASK, FORGET, Array, Batch, Transit
 from stream_knn.kafka.unpacking import Record
 from stream_knn.kernel import kernel
 from stream_knn.records.values import as_floats
@@ -154,6 +154,10 @@ class Feed:
         return bool(self.fetched) or self.is_stale or self.fetched_to < self.end
 
     @property
+    def wants_decoding(self) -> bool:
+        return self.rows is None and bool(self.fetched)
+
+    @property
     def is_starved(self) -> bool:
         """Whether the merge is waiting for the broker to send more of this partition."""
         return self.rows is None and not self.fetched and self.has_more
@@ -217,3 +221,8 @@ def take_step(feeds: Sequence[Feed]) -> list[Piece]:
         if piece := feed.take(count):
             pieces.append(piece)
     return pieces
+
+
+def transit_of(step: Sequence[Piece], rows: Rows) -> Transit:
+    """What goes to an engine beside `rows`, its share of a step."""
+    return Transit(timestamps_of(rows.records), np.inf, np.empty(0, np.int64), np.empty(0))

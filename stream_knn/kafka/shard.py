@@ -15,7 +15,7 @@ from stream_knn.config import Config
 from stream_knn.engine import Engine
 from stream_knn.errors import ConfigError
 from stream_knn.kafka.decoding import failure_of
-from stream_knn.kafka.feed import Cursor, Failure, Piece, Rows
+from stream_knn.kafka.feed import Cursor, Failure, Piece, Rows, transit_of
 from stream_knn.kafka.replies import Answers
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Shard:
             return None, []
         rows = Rows.merge(parts)
         self.has_forgotten = self.has_forgotten or bool(rows.batch.roles.max() == FORGET)
-        predictions = self.engine.process(rows.batch)
+        predictions = self.engine.process(rows.batch, transit_of(step, rows))
         refused = _failures(step, rows, predictions.refused) if predictions.refused else []
         if not len(predictions):
             return None, refused
