@@ -46,7 +46,8 @@ ABLATIONS = {
 def error(points, labels, last=0, **model):
     config = configure(points.shape[1], **model)
     columns = Engine(config).process(prequential(config, points, labels)).targets["y"]
-    return float((np.array(columns.labels(columns.value)) != labels.astype(str))[-last:].mean())
+    classes, positions = np.unique(labels.astype(str), return_inverse=True)
+    return float((columns.among(classes)[0] != positions)[-last:].mean())
 
 
 def percent(shares):

@@ -26,6 +26,7 @@ Record = Mapping[str, Any]
 
 # A call to the engine costs far more than a row in it, so learned rows wait for the next query.
 _WAITING_ROWS: Final = 64
+_MAX_ACCEPTED: Final = 65_536  # combinations of a key and classes
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +46,8 @@ class Model:
         self._heads = [self._buffer.take(slice(rows)) for rows in range(_WAITING_ROWS + 1)]
         # The engine limits classes and keys, so a new one goes to it at once, for its verdict.
         limited = [self._buffer.keys, *self._buffer.labels]
-        self._accepted: list[tuple[Any, set[str | None]]] = [
-            (column, {None}) for column in limited if column is not None and column.dtype == object
-        ]
+        self._limited = [each for each in limited if each is not None and each.dtype == object]
+        self._accepted: set[tuple[str | None, ...]] = set()
 
     @classmethod
     def from_config(cls, source: ConfigSource) -> Self:
@@ -76,13 +76,12 @@ class Model:
         if self._buffer.ids[row] is None:
             self._buffer.ids[row] = self._name_sample()
         self._waiting = row + 1
-        for column, accepted in self._accepted:
-            if column[row] not in accepted:
-                self._flush(own=row)
-                for each, names in self._accepted:
-                    names.add(each[row])
-                return
-        if self._waiting == _WAITING_ROWS:
+        if (names := tuple([column[row] for column in self._limited])) not in self._accepted:
+            self._flush(own=row)
+            if len(self._accepted) == _MAX_ACCEPTED:
+                self._accepted.clear()
+            self._accepted.add(names)
+        elif self._waiting == _WAITING_ROWS:
             self._flush()
 
     def predict_one(self, record: Record) -> Prediction:
@@ -112,6 +111,7 @@ class Model:
         """Take an item out of the window and out of the join. An unknown id does nothing."""
         self._waiting = self._put({self._id_field: id}, FORGET) + 1
         self._flush()
+        self._accepted.clear()
 
     def stats(self) -> Stats:
         """Counts for the window and the join, and recent loss beside a baseline's."""

@@ -1,7 +1,7 @@
 """What the engine answers: `Predictions` as columns, and one `Prediction` as users see it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
 import msgspec
@@ -23,9 +23,10 @@ FOUND: Final = 0
 SIZE: Final = 1
 LEARNED: Final = 2
 HORIZON: Final = 3
+CLASS_LIST: Final = 4  # which of `TargetColumns.classes` the answer uses
 
-# Columns of a number target's figures. A class target's are its answer's position in `classes`,
-# the probability of each class, then the neighbors' own vote for each.
+# Columns of a number target's figures. A class target's are the slot of its answer, and then
+# for each slot its probability and the neighbors' own vote.
 VALUE: Final = 0
 LOWER: Final = 1
 UPPER: Final = 2
@@ -78,24 +79,36 @@ class Prediction(msgspec.Struct, gc=False):
         return plain
 
 
+class ClassNames:
+    """The class in each slot of one model's target, at one moment; None in a free slot."""
+
+    __slots__ = ("slots", "table")
+
+    def __init__(self, slots: tuple[str | None, ...]) -> None:
+        self.slots = slots
+        self.table = np.array([*slots, None], object)
+        """The same, and None at -1."""
+
+
 @dataclass(slots=True)
 class TargetColumns:
-    """The answers for one target. NaN stands for none."""
+    """The answers for one target. NaN stands for none.
 
-    classes: list[str] | None
-    """The classes in order of first appearance; None for a number target."""
+    Classes come and go, and each key has its own, so each answer names the list that it uses.
+    """
+
+    classes: list[ClassNames] | None
+    """None for a number target."""
+    class_lists: Array
+    """int64 [n]: each answer's position in `classes`."""
     figures: Array
-    """float64 [n, ...], read through the properties below."""
+    """float64 [n, ...]"""
     neighbor_labels: Array
-    """[n, listed]: float64 numbers, or int64 positions in `classes` with -1 for none."""
-    _names: Array = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._names = np.array([*(self.classes or ()), None], object)
+    """[n, listed]: float64 numbers, or int64 slots with -1 for none."""
 
     @property
     def value(self) -> Array:
-        """[n]: the number, or the position of the answer in `classes`."""
+        """[n]: the number, or the slot of the answer."""
         return self.figures[:, VALUE]
 
     @property
@@ -103,34 +116,37 @@ class TargetColumns:
         """[n, 2], for a number target."""
         return self.figures[:, LOWER : UPPER + 1]
 
-    @property
-    def probabilities(self) -> Array:
-        """[n, classes]; NaN for a class that the model had not yet learned."""
-        return self.figures[:, 1 : 1 + len(self.classes or ())]
-
-    @property
-    def vote(self) -> Array:
-        """The neighbors' own figure: [n, classes] or [n]."""
-        if self.classes is None:
-            return self.figures[:, VOTE]
-        return self.figures[:, 1 + len(self.classes) : 1 + 2 * len(self.classes)]
-
     def take(self, rows: slice) -> "TargetColumns":
-        return TargetColumns(self.classes, self.figures[rows], self.neighbor_labels[rows])
+        columns = self.class_lists, self.figures, self.neighbor_labels
+        return TargetColumns(self.classes, *(column[rows] for column in columns))
 
-    def labels(self, column: Array) -> list[Any]:
-        """A float column of values or labels as (nested) lists of str, float and None."""
-        if self.classes is not None:  # fmin turns NaN into the position after the last class
-            column = self._names[np.fmin(column, len(self.classes)).astype(np.intp)]
-        elif np.count_nonzero(absent := np.isnan(column)):
-            column = np.where(absent, np.array(None), column)
-        plain: list[Any] = column.tolist()
-        return plain
+    def among(self, classes: Sequence[str]) -> tuple[Array, Array]:
+        """For a class target: each answer's position in `classes`, and their probabilities.
+
+        The position is -1 for another class or none. A class that the model lacks has 0.
+        """
+        positions = {name: at for at, name in enumerate(classes)}
+        shares, lists = self.figures[:, 1::2], self.classes or []
+        places = np.full((len(lists), shares.shape[1] + 1), -1)
+        for row, names in zip(places, lists, strict=True):
+            row[: len(names.slots)] = [positions.get(name or "", -1) for name in names.slots]
+        places = places[self.class_lists]
+        probabilities = np.zeros((len(shares), len(classes) + 1))
+        np.put_along_axis(probabilities, places[:, :-1], np.fmax(shares, 0), axis=1)
+        slots = np.nan_to_num(self.value, nan=-1).astype(np.intp)
+        return places[np.arange(len(slots)), slots], probabilities[:, :-1]
 
     def listed_labels(self) -> list[list[Any]]:
-        if self.classes is None:
-            return self.labels(self.neighbor_labels)
-        listed: list[list[Any]] = self._names[self.neighbor_labels].tolist()
+        labels, classes = self.neighbor_labels, self.classes
+        if classes is None:
+            if np.count_nonzero(absent := np.isnan(labels)):
+                labels = np.where(absent, np.array(None), labels)
+        elif len(classes) == 1:
+            labels = classes[0].table[labels]
+        else:
+            rows = zip(self.class_lists.tolist(), labels, strict=True)
+            return [classes[which].table[slots].tolist() for which, slots in rows]
+        listed: list[list[Any]] = labels.tolist()
         return listed
 
     def estimates(self, adaptive: bool) -> list[Estimate]:
@@ -146,14 +162,14 @@ class TargetColumns:
                     )
                 )
             return estimates
-        for row in self.figures.tolist():
-            value = row[VALUE]
+        for which, row in zip(self.class_lists.tolist(), self.figures.tolist(), strict=True):
+            value, slots = row[VALUE], classes[which].slots
             estimates.append(
                 Estimate(
-                    classes[int(value)] if value == value else None,
-                    _by_class(classes, row, 1),
+                    slots[int(value)] if value == value else None,
+                    _by_class(slots, row, 1),
                     UNSET,
-                    _by_class(classes, row, 1 + len(classes)) if adaptive else UNSET,
+                    _by_class(slots, row, 2) if adaptive else UNSET,
                 )
             )
         return estimates
@@ -174,11 +190,11 @@ class Predictions:
     flags: Array
     """uint8 [n, FEATURE_FLAGS + features]."""
     counts: Array
-    """int64 [n, 4]."""
+    """int64 [n, 5]."""
     features: list[str]
     adaptive: bool
     refused: list[Rejection]
-    """Rows past the limit on classes or keys. They had no effect, and have no answer."""
+    """Labels past the limit on classes or keys, which were not learned."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -206,7 +222,7 @@ class Predictions:
         neighbor_ids, distances = self.neighbor_ids.tolist(), self.distances.tolist()
         supports, counts = self.support.tolist(), self.counts.tolist()
         for row, id in enumerate(self.ids.tolist()):
-            found, size, learned, horizon = counts[row]
+            found, size, learned, horizon, _ = counts[row]
             ids, support = neighbor_ids[row], supports[row]
             neighbors = Neighbors(ids, distances[row], {})
             if found < len(ids):
@@ -246,12 +262,12 @@ class Predictions:
                 yield row, f"{kind}:{self.features[column - FEATURE_FLAGS]}"
 
 
-def _by_class(classes: list[str], row: list[float], at: int) -> dict[str, float]:
-    """The shares that start at `row[at]`, less those of classes that were not yet learned."""
+def _by_class(slots: tuple[str | None, ...], row: list[float], at: int) -> dict[str, float]:
+    """Every other figure from `row[at]` on, less those of classes that were not yet learned."""
     shares = {}
-    for name in classes:
+    for name in slots:
         share = row[at]
-        if share == share:
+        if share == share and name is not None:
             shares[name] = share
-        at += 1
+        at += 2
     return shares

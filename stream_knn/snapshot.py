@@ -24,7 +24,7 @@ from stream_knn.batch import Array
 from stream_knn.errors import UserError
 from stream_knn.migrations import upgrade
 
-VERSION: Final = 2
+VERSION: Final = 3
 MAGIC: Final = b"STRMKNN\n"
 HEADER: Final = struct.Struct("<8sIQ")  # magic, version, length of the MessagePack part
 CHECKSUM_BYTES: Final = 16

@@ -15,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 from numba.core import event
 
-from stream_knn.batch import FORGET, QUERY, SAMPLE, Batch
+from stream_knn.batch import ASK, FORGET, QUERY, SAMPLE, Batch, Transit
 from stream_knn.config import Config, load_config
 from stream_knn.engine import Engine
 from stream_knn.engine.answers import Answers
+from stream_knn.engine.erasures import Erasures
 from stream_knn.engine.events import Events
 from stream_knn.engine.join import Join
 from stream_knn.engine.learner import Learner
@@ -140,12 +141,11 @@ def _load_rest(needs: _Needs) -> None:
     """The first process's share: the estimator and the join."""
     plan = Plan(_config(needs))
     learner = Learner(plan)
-    learner.widen()
     learner.answer(0, Answers(plan, 0))
     if needs.joins:
-        events = Events.allocate(1, 1, 0, 1)
-        events.marks[:], events.times[:] = (FORGET, 1, 0, 0), 0
-        next(Join(plan.config, plan.layout).pair(events, np.array(["0"], object), np.zeros((1, 1))))
+        events, batch = Events.allocate(1, 1, 0, 1), Batch.blank(plan.config, 1, ASK)
+        events.marks[:], events.times[:] = ASK, 0
+        next(Join(plan.config, plan.layout).pair(events, batch, Erasures(plan.config).log, None))
 
 
 def _load_cells() -> None:
@@ -159,11 +159,11 @@ def _rehearse(needs: _Needs) -> None:
         _load_cells()
     config = _config(needs)
     batch = Batch.blank(config, _SAMPLES, SAMPLE)
-    batch.roles[-200:] = QUERY
+    batch.roles[-200:], batch.roles[0] = QUERY, FORGET
     batch.ids[:] = np.arange(_SAMPLES).astype(str).tolist()
     batch.values[:, 0] = batch.labels[0][:] = batch.starts[:, 0] = np.arange(_SAMPLES)
     if batch.keys is not None:
         batch.keys[:] = ""
     engine = Engine(config)
-    engine.process(batch)
+    engine.process(batch, Transit(batch.time, np.inf, np.ones(1, np.int64), np.zeros(1)))
     Engine.from_state(config, engine.state())

@@ -121,8 +121,8 @@ def _judge(answers: Predictions, name: str, truths: Array) -> Array:
     if columns.classes is None:
         doubt[answers.rows] = np.abs(columns.value - truths)
         return doubt
-    is_own = truths[:, None] == np.array(columns.classes, object)
-    shares = np.nan_to_num(columns.probabilities)
+    classes = list({name: 0 for each in columns.classes for name in each.slots if name})
+    is_own, shares = truths[:, None] == np.array(classes, object), columns.among(classes)[1]
     own, other = (shares * is_own).sum(axis=1), (shares * ~is_own).max(axis=1, initial=0)
     known = np.not_equal(truths, np.array(None)) & ~np.isnan(columns.value)
     doubt[answers.rows[known]] = other[known] / np.maximum(own[known], 1e-9)

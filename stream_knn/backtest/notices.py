@@ -33,7 +33,8 @@ def _on_settings(timeline: Timeline, engine: Engine) -> Iterator[str]:
             f"{stats.untuned:,} labels came after the window of their query had gone, too late to "
             "tune the model. Raise window.size or window.max_age."
         )
-    for (name, target), classes in zip(engine.config.targets.items(), engine.classes, strict=True):
+    targets = engine.config.targets.items()
+    for (name, target), classes in zip(targets, timeline.truth.classes, strict=True):
         if target.cutoff and classes and not target.positive_among(classes):
             yield (
                 f"{name}: the threshold had no effect, because no class is {target.positive!r}. "

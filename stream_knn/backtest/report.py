@@ -164,8 +164,8 @@ def _examples(backtest: Backtest) -> Iterator[str]:
     latest, (name, scorer) = backtest.latest, next(iter(backtest.scoreboard.scorers.items()))
     answers = latest.targets[name]
     figures = answers.value
-    if isinstance(scorer, ClassScorer) and answers.classes and scorer.positive in answers.classes:
-        figures = answers.probabilities[:, answers.classes.index(scorer.positive)]
+    if isinstance(scorer, ClassScorer) and scorer.positive is not None:
+        figures = np.where(np.isnan(figures), np.nan, answers.among([scorer.positive])[1][:, 0])
     ranked = np.argsort(figures)[: max(int(np.count_nonzero(~np.isnan(figures))), 1)]
     picks = [
         ranked[-1],

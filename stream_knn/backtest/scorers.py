@@ -66,12 +66,9 @@ class ClassScorer:
 
     def _read(self, answers: TargetColumns) -> tuple[Array, Array]:
         """The model's probabilities and answers, with classes in the file's order."""
-        silent = np.isnan(answers.value)
-        positions = np.array([self._classes.get(c, -1) for c in answers.classes or ()] + [-1])
-        shares = np.zeros((len(silent), self._width + 1))
-        shares[:, positions[:-1]] = np.fmax(answers.probabilities, 0)
-        shares[silent] = np.nan
-        return shares[:, :-1], positions[np.where(silent, -1, answers.value).astype(np.intp)]
+        choices, shares = answers.among(list(self._classes) or [""])
+        shares[np.isnan(answers.value)] = np.nan
+        return shares, choices
 
     def scores(self, predictor: int, error: float, square: float) -> Scores:
         return Scores(accuracy=1 - error, auc=self.risks[predictor].auc(), brier=square)

@@ -12,7 +12,7 @@ from stream_knn.engine.join import target_units
 from stream_knn.records.batches import batch_of
 from stream_knn.records.sorting import Rows, Sorter
 
-# More than the engine takes, so that every class it can predict has a position.
+# More than a model holds at once. Items of any further class are not scored.
 MAX_CLASSES: Final = 1024
 
 

@@ -1,12 +1,14 @@
-"""What is kept track of beside a window's samples: counts, live ids and category values."""
+"""What is kept track of beside a window's samples: counts, live ids, categories and classes."""
 
 from typing import Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.batch import Array
+from stream_knn.engine.ages import is_older
+from stream_knn.engine.classes import count_members
 from stream_knn.index.table import ABSENT, lookup, mix, remove, store
-from stream_knn.index.window import ALIVE, DIED, HI, KEY, LEARNED_AT, LIVE, LO, Rows
+from stream_knn.index.window import ALIVE, CLOCK_AT, DIED, HI, KEY, KNOWN_AT, LIVE, LO, Rows
 from stream_knn.kernel import inline, inner, kernel
 from stream_knn.prediction import FEATURE_FLAGS, MISSING, UNSEEN
 
@@ -17,19 +19,24 @@ CORRECTED: Final = 5
 FORGOTTEN: Final = 6
 TOO_OLD: Final = 7
 UNTUNED: Final = 8
-ENTRIES: Final = 9  # of the table
-UNAUDITED: Final = 10  # queries since the last audit
+DRIFT_EVENTS: Final = 9
+COUNTS = slice(LEARNED_COUNT, DRIFT_EVENTS + 1)  # those that are reported, and outlast the rest
+ENTRIES: Final = 10  # of the table
+UNAUDITED: Final = 11  # queries since the last audit
+ERASED: Final = 12  # samples forgotten since the model last started over
+VACATED: Final = 13  # whether a class may have lost its last sample
 # Settings, kept here to spare arguments.
-NEXT_CUT: Final = 11
-AUDIT_EVERY: Final = 12  # 0 for never
-MAX_SIZE: Final = 13
-TEACH_EVERY: Final = 14
-TALLY_SIZE = 15
+NEXT_CUT: Final = 14
+AUDIT_EVERY: Final = 15  # 0 for never
+MAX_SIZE: Final = 16
+TEACH_EVERY: Final = 17
+TALLY_SIZE = 18
 
 # Columns of `Books.features`.
 COLUMN: Final = 0  # the first scalar column, or -1 less the first vector component
 IS_CATEGORY: Final = 1
 IS_USUAL: Final = 2
+IS_RARE: Final = 3  # its scale rests on so few samples that it shows their values
 
 
 class Books(NamedTuple):
@@ -37,10 +44,9 @@ class Books(NamedTuple):
     table: Array
     """The key of each live id to its sequence number; of each category value to its count."""
     features: Array
-    """int64 [features, 3]"""
-    debuts: Array
-    """int64 [targets, classes]: the tick at which each class was first learned. A number target's
-    row starts with NONE."""
+    """int64 [features, 4]"""
+    classes: Array
+    """See `classes.Classes.table`."""
     max_age: float
 
 
@@ -50,11 +56,13 @@ def category_key(feature: int, code: float) -> int:
 
 
 @inner
-def enter(books: Books, scalars: Array, key: int, seq: int, change: int) -> None:
-    """Enter a sample in the table (`change` 1), or take it out (-1)."""
-    table, tally = books.table, books.tally
+def enter(rows: Rows, books: Books, seq: int, change: int) -> None:
+    """Enter a sample in the books (`change` 1), or take it out (-1)."""
+    table, tally, row = books.table, books.tally, seq - rows.base
+    scalars, key = rows.scalars[row], rows.stamps[row, KEY]
     tally[LIVE] += change
     tally[ENTRIES] += change
+    tally[VACATED] |= count_members(books.classes, rows.labels[row], change, tally[TICKS])
     if change > 0:
         store(table, key, seq)
     else:
@@ -76,32 +84,43 @@ def enter(books: Books, scalars: Array, key: int, seq: int, change: int) -> None
 def enter_window(rows: Rows, books: Books, start: int) -> None:
     """Enter the live samples from `start` on."""
     for seq in range(start, books.tally[HI]):
-        row = seq - rows.base
-        if rows.stamps[row, DIED] == ALIVE:
-            enter(books, rows.scalars[row], rows.stamps[row, KEY], seq, 1)
+        if rows.stamps[seq - rows.base, DIED] == ALIVE:
+            enter(rows, books, seq, 1)
 
 
 @inline
 def withdraw(rows: Rows, books: Books, seq: int) -> None:
-    row = seq - rows.base
-    enter(books, rows.scalars[row], rows.stamps[row, KEY], seq, -1)
+    """End a sample's life at the present tick."""
+    enter(rows, books, seq, -1)
+    rows.stamps[seq - rows.base, DIED] = books.tally[TICKS]
 
 
 @inner
 def evict(rows: Rows, books: Books, clock: float) -> None:
-    tally = books.tally
+    """Drop the samples past the window's size, and those too old by the labels' clock."""
+    tally, cutoff = books.tally, clock - books.max_age
     while tally[LO] < tally[HI]:
         row = tally[LO] - rows.base
         if rows.stamps[row, DIED] == ALIVE:
-            if rows.times[row, LEARNED_AT] < clock - books.max_age:
-                if rows.times[row, LEARNED_AT] == -np.inf:  # age counts from the first time seen
-                    for later in range(row, tally[HI] - rows.base):
-                        rows.times[later, LEARNED_AT] = clock
-                    continue
-            elif tally[LIVE] <= tally[MAX_SIZE]:
+            if rows.times[row, KNOWN_AT] == -np.inf < cutoff:  # age counts from the first time seen
+                for later in range(row, tally[HI] - rows.base):
+                    rows.times[later, KNOWN_AT] = max(rows.times[later, KNOWN_AT], clock)
+                    rows.times[later, CLOCK_AT] = clock
+            is_old = cutoff > -np.inf and is_older(rows, tally[LO], tally[HI], cutoff)
+            if tally[LIVE] <= tally[MAX_SIZE] and not is_old:
                 return
-            withdraw(rows, books, tally[LO])
+            enter(rows, books, tally[LO], -1)
         tally[LO] += 1
+
+
+@inline
+def has_rare_feature(rows: Rows, books: Books, seq: int) -> bool:
+    row, found = seq - rows.base, False
+    for feature in range(len(books.features)):
+        column = books.features[feature, COLUMN]
+        value = rows.scalars[row, column] if column >= 0 else rows.vectors[row, -1 - column]
+        found |= value == value and books.features[feature, IS_RARE] > 0
+    return found
 
 
 @inline

@@ -6,9 +6,7 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.engine.dues import push
-from stream_knn.engine.events import (
-    copy_row,
-)
+from stream_knn.engine.events import copy_row
 from stream_knn.index.table import remove, store
 from stream_knn.kernel import inline, inner, kernel
 
@@ -21,11 +19,10 @@ GONE: Final = 0
 WAITING: Final = 1
 EARLY: Final = 2
 SETTLED: Final = 3
-FORGOTTEN: Final = 4
 
 # Columns of `Store.times`.
-SINCE: Final = 0  # the clock on arrival
-OWN_TIME: Final = 1  # a query's time, or that of a forgetting
+SINCE: Final = 0  # the time from which the entry ages; minus infinity before there is any
+OWN_TIME: Final = 1  # the `time` of the item's query
 
 # Entries of `Store.ends`.
 HEAD: Final = 0
@@ -64,8 +61,8 @@ class Desk(NamedTuple):
     """Key to twice the row, plus 1 for a note."""
     heap: Array
     units: Array
-    newest_outcome: Array
-    """float64 [1]"""
+    watermark: Array
+    """A `clock` of the outcomes that closed an item."""
     size: int
     max_age: float
 
@@ -98,14 +95,15 @@ def release(entries: Store, desk: Desk, row: int) -> None:
 
 @inner
 def expire(entries: Store, desk: Desk, clock: float) -> None:
+    """Drop the oldest entries while there are too many, or they are too old at `clock`."""
     ends = entries.ends
     while ends[HEAD] < ends[TAIL]:
-        state, since = entries.marks[ends[HEAD], STATE], entries.times[ends[HEAD], SINCE]
+        state, times = entries.marks[ends[HEAD], STATE], entries.times[ends[HEAD]]
         if state != GONE:
-            if since == -np.inf and clock > since:  # age counts from the first time seen
-                entries.times[ends[HEAD] : ends[TAIL], SINCE] = clock
-                continue
-            if ends[HELD] <= desk.size and not since < clock - desk.max_age:
+            if times[SINCE] == -np.inf < clock:  # age counts from the first time seen
+                for row in range(ends[HEAD], ends[TAIL]):
+                    entries.times[row, SINCE] = max(entries.times[row, SINCE], clock)
+            if ends[HELD] <= desk.size and not times[SINCE] < clock - desk.max_age:
                 return
             desk.tally[EXPIRED] += state == WAITING
             desk.tally[UNMATCHED] += state == EARLY
@@ -114,28 +112,59 @@ def expire(entries: Store, desk: Desk, clock: float) -> None:
 
 
 @inner
-def add_entry(entries: Store, desk: Desk, state: int, key: int, clock: float) -> int:
+def add_entry(entries: Store, desk: Desk, state: int, key: int, since: float) -> int:
     """Begin a blank entry, and return its row."""
     row: int = entries.ends[TAIL]
     entries.ends[TAIL] += 1
     entries.ends[HELD] += 1
     desk.tally[EARLY_COUNT] += state == EARLY
     entries.marks[row, STATE], entries.marks[row, KEY], entries.marks[row, OWNER] = state, key, 0
-    entries.times[row, SINCE], entries.times[row, OWN_TIME] = clock, np.nan
+    entries.times[row, SINCE], entries.times[row, OWN_TIME] = since, np.nan
     entries.starts[row], entries.labels[row] = np.nan, np.nan
     store(desk.table, key, 2 * row + (state != WAITING))
     return row
 
 
+@inline
+def is_open(entries: Store, desk: Desk, row: int, target: int) -> bool:
+    """Whether a target has a deadline that an entry can still miss.
+
+    A query that came long after both its times cannot: its outcome may have come and expired.
+    """
+    due = entries.starts[row, target]
+    if desk.units[target] != DEADLINE or np.isnan(due):
+        return False
+    if entries.marks[row, STATE] != WAITING:
+        return bool(np.isnan(entries.labels[row, target]))
+    since, time = entries.times[row, SINCE], entries.times[row, OWN_TIME]
+    return not (due < since and time < since - desk.max_age)
+
+
+@inline
+def expiry_of(queries: Store, desk: Desk, row: int) -> float:
+    """When a query's wait ends. With an open deadline it has no end but that, and this is NaN."""
+    for target in range(len(desk.units)):
+        if is_open(queries, desk, row, target):
+            return np.nan
+    expiry: float = queries.times[row, SINCE] + desk.max_age
+    return expiry
+
+
 @inner
 def watch(entries: Store, desk: Desk, row: int) -> None:
-    """Put an entry's open deadlines on the heap."""
+    """Put an entry's open deadlines on the heap, or else the end of a query's wait."""
+    key, waits = entries.marks[row, KEY], entries.marks[row, STATE] == WAITING
     for target in range(len(desk.units)):
-        due = entries.starts[row, target]
-        is_open = entries.marks[row, STATE] == WAITING or np.isnan(entries.labels[row, target])
-        if desk.units[target] == DEADLINE and due == due and is_open:
-            push(desk.heap, desk.tally[DUES], due, entries.marks[row, KEY])
+        if is_open(entries, desk, row, target):
+            push(desk.heap, desk.tally[DUES], entries.starts[row, target], key)
             desk.tally[DUES] += 1
+            if not waits:  # the note must outlast its deadline
+                since = max(entries.times[row, SINCE], entries.starts[row, target])
+                entries.times[row, SINCE] = since
+    expiry = expiry_of(entries, desk, row) if waits else np.nan
+    if not np.isnan(expiry):
+        push(desk.heap, desk.tally[DUES], expiry, key)
+        desk.tally[DUES] += 1
 
 
 @kernel
@@ -149,9 +178,10 @@ def enter_store(entries: Store, desk: Desk) -> None:
 
 
 @inner
-def settle(queries: Store, notes: Store, desk: Desk, query: int, clock: float) -> int:
+def settle(queries: Store, notes: Store, desk: Desk, query: int, since: float) -> int:
     """Replace a waiting query by a note, and return the note's row."""
     release(queries, desk, query)
-    note = add_entry(notes, desk, SETTLED, queries.marks[query, KEY], clock)
+    note = add_entry(notes, desk, SETTLED, queries.marks[query, KEY], since)
+    notes.times[note, OWN_TIME] = queries.times[query, OWN_TIME]
     copy_row(queries.starts[query], notes.starts[note])
     return note

@@ -11,7 +11,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.batch import OUTCOME, SAMPLE, Array
-from stream_knn.engine.events import ID, MODEL, ROLE
+from stream_knn.engine.events import ID, MARKS, MODEL, ROLE
 from stream_knn.index.table import LOAD, home, new_table
 from stream_knn.kernel import kernel
 
@@ -22,8 +22,8 @@ _SPARE_A_MODEL: Final = 16
 
 
 class Directory:
-    def __init__(self, live_keys: Callable[[], Iterable[Array]]) -> None:
-        """`live_keys` gives the keys that each model holds now, in order of model."""
+    def __init__(self, live_keys: Callable[[], Iterable[tuple[int, Array]]]) -> None:
+        """`live_keys` gives each model's number, and the keys that it holds now."""
         self._live_keys = live_keys
         self._table, self._entries = new_table(0), np.inf
 
@@ -40,11 +40,12 @@ class Directory:
         return pairs, runs[: _split(pairs, runs)].tolist()
 
     def _rebuild(self, spare: int) -> None:
-        keys = list(self._live_keys())
-        models = np.repeat(np.arange(len(keys)), [len(each) for each in keys])
+        held = dict(self._live_keys())
+        keys = list(held.values())
+        models = np.fromiter(held, np.int64).repeat([len(each) for each in keys])
         room = len(models) * 3 // 2 + 4 * spare + 4096 + _SPARE_A_MODEL * len(keys)
         self._table, self._entries = new_table(room), len(models)
-        marks = np.empty((len(models), 4), np.int64)
+        marks = np.empty((len(models), MARKS), np.int64)
         marks[:, ROLE], marks[:, MODEL] = SAMPLE, models
         marks[:, ID] = np.concatenate([*keys, np.empty(0, np.int64)])
         _enter(self._table, marks)

@@ -7,8 +7,9 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.engine.answers import Answers
+from stream_knn.engine.classes import Classes, select_slots
 from stream_knn.engine.plan import Plan
-from stream_knn.engine.verdict import Record
+from stream_knn.engine.verdict import Record, Rule
 from stream_knn.features.geometry import Geometry, Units, build_geometry
 from stream_knn.features.scales import Scales
 from stream_knn.index.window import Rows
@@ -17,14 +18,14 @@ from stream_knn.index.window import Rows
 class Estimator(ABC):
     """Turns searched probes into answers, and learns from those that teach."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.records = [Record.begin(target) for target in plan.config.targets.values()]
-        self.drift_events = 0
+    def __init__(self, plan: Plan, classes: Classes) -> None:
+        self.plan, self.classes = plan, classes
+        self.records = [Record.begin(target) for target in plan.targets]
+        self.note_classes()
 
     @abstractmethod
-    def estimate(self, rows: Rows, count: int, debuts: Array, answers: Answers) -> None:
-        """Handle the first `count` of `plan.probes`, in order."""
+    def estimate(self, rows: Rows, count: int, answers: Answers) -> int:
+        """Handle the first `count` of `plan.probes`, in order. Returns the drift events' number."""
 
     def settle(self, samples: int, next_cut: int) -> bool:
         """Called at each cut. Returns whether the distance has changed."""
@@ -44,14 +45,21 @@ class Estimator(ABC):
         """How many of the `size` newest samples are in effect being used."""
         return size
 
-    def widen(self) -> None:
-        """Make room for the plan's classes. One that is not yet learned must have no effect."""
-        for at, (record, count) in enumerate(
-            zip(self.records, self.plan.class_counts, strict=True)
-        ):
-            if count is not None:
-                rates = np.concatenate([record.rates, np.zeros(count - len(record.rates))])
-                self.records[at] = record._replace(rates=rates)
+    def note_classes(self) -> None:
+        """Call after `classes` has changed."""
+        targets = enumerate(self.plan.targets)
+        self.rules = [Rule.of(at, target, self.classes.slots(at)) for at, target in targets]
+
+    def move_classes(self, target: int, former: Array) -> None:
+        """Follow `Classes.resize`. A free slot must have no effect."""
+        record = self.records[target]
+        self.records[target] = record._replace(rates=select_slots(record.rates, former))
+
+    def drop_class(self, target: int, slot: int) -> None:
+        """Unlearn a class that has left the window. The others share its rate."""
+        rates = self.records[target].rates
+        rates[slot] = 0.0
+        rates /= rates.sum() or 1.0
 
     def state(self) -> dict[str, Any]:
         return {"records": [[part.copy() for part in record] for record in self.records]}

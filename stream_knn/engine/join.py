@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from stream_knn.batch import Array
+from stream_knn.batch import Array, Batch, Transit
 from stream_knn.config import Config
 from stream_knn.config.base import SECONDS
 from stream_knn.engine import desk, pairing
+from stream_knn.engine.clock import new_clock
 from stream_knn.engine.desk import GONE, HEAD, HELD, STATE, TAIL, Desk, Store
+from stream_knn.engine.erasures import Log
 from stream_knn.engine.events import Events
+from stream_knn.engine.pairing import Incoming, Outgoing
 from stream_knn.features.layout import Layout
 from stream_knn.index.probes import NONE
 from stream_knn.index.table import new_table
@@ -19,6 +22,7 @@ _EMITTED_AT_ONCE = 8192
 _EMITTED_VALUES = 1_000_000
 _MIN_SPARE = 1024
 _NO_ID = np.array([None])
+_NOTHING_AWAITED = new_table(0), np.empty(0)
 
 
 def target_units(config: Config) -> Array:
@@ -52,6 +56,14 @@ def _pack(column: Array, rows: Array, capacity: int) -> Array:
     return packed
 
 
+def _incoming(starts: Array, transit: Transit | None) -> Incoming:
+    if transit is None or not len(transit.awaited_ids):
+        return Incoming(starts, np.inf if transit is None else transit.watermark, *_NOTHING_AWAITED)
+    table = new_table(len(transit.awaited_ids))
+    pairing.index_awaited(table, transit.awaited_ids, transit.awaited_times)
+    return Incoming(starts, transit.watermark, table, transit.awaited_times)
+
+
 class Join:
     def __init__(self, config: Config, layout: Layout) -> None:
         targets, widths = len(config.targets), (len(layout.owners), len(layout.vector_owners))
@@ -64,7 +76,7 @@ class Join:
             new_table(0),
             np.empty((0, 3)),
             target_units(config),
-            np.full(1, -np.inf),
+            new_clock(),
             config.join.size,
             float(config.join.max_age),
         )
@@ -76,30 +88,50 @@ class Join:
     def waiting(self) -> int:
         return int(self._queries.ends[HELD])
 
+    def _early_rows(self) -> Array:
+        rows = _held_rows(self._notes)
+        early: Array = rows[self._notes.marks[rows, STATE] == desk.EARLY]
+        return early
+
     def early_keys(self) -> Array:
-        marks = self._notes.marks[self._notes.ends[HEAD] : self._notes.ends[TAIL]]
-        keys: Array = marks[marks[:, STATE] == desk.EARLY, desk.KEY]
+        keys: Array = self._notes.marks[self._early_rows(), desk.KEY]
         return keys
 
-    def pair(self, events: Events, ids: Array, starts: Array) -> Iterator[tuple[Events, Array]]:
+    def early_labels(self) -> list[float]:
+        """The distinct labels of the outcomes that wait for their queries."""
+        labels: list[float] = np.unique(self._notes.labels[self._early_rows()]).tolist()
+        return labels
+
+    def waiting_models(self) -> list[int]:
+        """The number of each key that has a query waiting."""
+        owners = self._queries.marks[_held_rows(self._queries), desk.OWNER]
+        models: list[int] = np.unique(owners).tolist()
+        return models
+
+    def pair(
+        self, events: Events, batch: Batch, erasures: Log, transit: Transit | None
+    ) -> Iterator[tuple[Events, Array]]:
         """Yield events for the models, with their ids. Each part is overwritten by the next.
 
         Only as many of the events count as there are ids. An overdue amendment has None for an id:
         the sample that it amends has it.
         """
-        at, holders, known = 0, np.empty(len(ids), np.int64), np.concatenate((ids, _NO_ID))
-        while at < len(ids):
+        ids, starts = batch.ids, batch.starts
+        holders, known = np.empty(len(ids), np.int64), np.concatenate((ids, _NO_ID))
+        incoming, outgoing = _incoming(starts, transit), Outgoing(self._out, self._sources, holders)
+        at, passed = 0, -np.inf
+        while at < len(ids) or passed > -np.inf:
             first = at
-            at, needs_room = pairing.pair_all(
+            at, passed, needs_room = pairing.pair_all(
                 self._queries,
                 self._notes,
                 self._desk,
+                erasures,
                 events,
-                starts,
+                incoming,
+                outgoing,
                 at,
-                self._out,
-                self._sources,
-                holders,
+                passed,
             )
             rows = holders[first:at]
             if len(held := (rows != NONE).nonzero()[0]):
@@ -123,7 +155,7 @@ class Join:
             for store in (self._queries, self._notes)
         )
         deadlines = int(np.count_nonzero(self._desk.units == desk.DEADLINE))
-        heap = np.empty((deadlines * (total + spare) + len(self._desk.units), 3))
+        heap = np.empty((max(deadlines, 1) * (total + spare) + len(self._desk.units), 3))
         most = min(total + 2 * spare, 2 * self._desk.size + 2)
         self._desk = self._desk._replace(table=new_table(max(most, total)), heap=heap)
         self.tally[desk.DUES] = 0
@@ -140,7 +172,7 @@ class Join:
         state: dict[str, Any] = {
             "ids": self._ids[_held_rows(self._queries)].tolist(),
             "tally": self.tally[: desk.DUES].copy(),
-            "newest_outcome": float(self._desk.newest_outcome[0]),
+            "watermark": self._desk.watermark.copy(),
         }
         for name, store in (("queries", self._queries), ("notes", self._notes)):
             state[name] = self._packed(store, int(store.ends[HELD]))._asdict()
@@ -150,5 +182,5 @@ class Join:
         self._queries, self._notes = Store(**state["queries"]), Store(**state["notes"])
         self._ids = np.array(state["ids"], object)
         self.tally[: desk.DUES] = state["tally"]
-        self._desk.newest_outcome[0] = state["newest_outcome"]
+        self._desk.watermark[:] = state["watermark"]
         self._make_room()

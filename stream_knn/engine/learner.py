@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from stream_knn.batch import SAMPLE, Array
+from stream_knn.batch import Array
 from stream_knn.engine import books, ledger
 from stream_knn.engine.adaptive.estimator import Adaptive
 from stream_knn.engine.answers import Answers
+from stream_knn.engine.classes import MAX_CLASSES, MEMBERS, Classes
 from stream_knn.engine.estimator import Estimator
-from stream_knn.engine.events import CLOCK, ID, MOMENT, ROLE, TIME, Events
+from stream_knn.engine.events import ROW, Events
 from stream_knn.engine.plan import CUT_EVERY, Plan
+from stream_knn.engine.relearning import window_events
 from stream_knn.engine.support import NEAREST, REFERENCE, REFERENCE_EVERY, report
 from stream_knn.engine.textbook import Textbook
 from stream_knn.features.geometry import find_units
@@ -25,7 +27,7 @@ from stream_knn.index.choice import choose_index
 from stream_knn.index.exact import ExactIndex
 from stream_knn.index.probes import NONE, Index
 from stream_knn.index.table import LOAD, new_table, store_all
-from stream_knn.index.window import ALIVE, DIED, HI, KEY, LEARNED_AT, LIVE, SCORED_AT, Window
+from stream_knn.index.window import CLOCK_AT, HI, KNOWN_AT, LIVE, Window
 
 # Scales are estimated afresh at every cut up to this count, then this often; a large window
 # changes more slowly, and waits four times as long.
@@ -39,8 +41,11 @@ _SPARE_VALUES = 200_000
 
 class Learner:
     def __init__(self, plan: Plan, key: str | None = None) -> None:
-        self.plan = plan
-        config, layout = plan.config, plan.layout
+        self.plan, self._key = plan, key
+        self._begin()
+
+    def _begin(self) -> None:
+        plan, config, layout = self.plan, self.plan.config, self.plan.layout
         self.window = Window(layout, len(config.targets))
         self.tally = np.zeros(books.TALLY_SIZE, np.int64)
         self.window.bounds = self.tally[: LIVE + 1]
@@ -48,18 +53,19 @@ class Learner:
         self.tally[books.MAX_SIZE] = config.window.size
         # The textbook estimator learns only its support and its intervals.
         self.tally[books.TEACH_EVERY] = 1 if config.model.adaptive else REFERENCE_EVERY
-        features = np.zeros((len(layout.names), 3), np.int64)
+        features = np.zeros((len(layout.names), books.IS_RARE + 1), np.int64)
         features[:, books.COLUMN] = np.where(layout.is_long, -1 - layout.starts, layout.starts)
         features[:, books.IS_CATEGORY] = layout.is_category
-        debuts = np.empty((len(config.targets), 0), np.int64)
+        self._classes = classes = Classes(plan.targets)
         max_age = float(config.window.max_age or np.inf)
-        self._books = books.Books(self.tally, new_table(0), features, debuts, max_age)
-        self._class_counts: list[int | None] = []
+        self._books = books.Books(self.tally, new_table(0), features, classes.table, max_age)
         self._reference, self._taught = np.zeros(REFERENCE, np.float32), 0
         self._needed = (
             min(NEAREST, config.window.size) if config.model.adaptive else config.model.listed
         )
-        self.estimator: Estimator = Adaptive(plan, key) if config.model.adaptive else Textbook(plan)
+        self.estimator: Estimator = (
+            Adaptive(plan, classes, self._key) if config.model.adaptive else Textbook(plan, classes)
+        )
         self.index: Index = ExactIndex(self.window)
         self._rescale()
         self._measure()
@@ -67,12 +73,9 @@ class Learner:
 
     def process(self, events: Events, ids: Array, at: int, stop: int, answers: Answers) -> None:
         """Handle the events from `at` to `stop`."""
-        plan, window, sheet = self.plan, self.window, answers.sheet
-        probes, sources = plan.probes, plan.sources
-        if self._class_counts is not plan.class_counts:
-            self.widen()
+        probes, sources, sheet = self.plan.probes, self.plan.sources, answers.sheet
         while at < stop:
-            rows = window.rows
+            window, rows = self.window, self.window.rows
             reason, at, count, added, amends = ledger.apply(
                 rows, self._books, events, at, stop, probes, sheet.flags, sheet.counts, sources
             )
@@ -90,10 +93,21 @@ class Learner:
                     self.index.audit(probes, count - 1)
                     self.tally[books.AUDIT_EVERY] = self.index.audit_gap
                 self.answer(count, answers)
+            if reason == ledger.DONE:
+                return
             if reason == ledger.CUT:
                 self._cut()
             elif reason == ledger.NEEDS_ROOM:
                 self._make_room()
+            elif reason == ledger.NEW_CLASS:
+                at += self._admit_classes(events, at, answers)
+            elif reason == ledger.RESCALE:
+                self._rescale()
+                self._measure()
+            elif reason == ledger.START_OVER:
+                self._relearn(self.state(only_samples=True))
+            if self.tally.item(books.VACATED):
+                self._drop_classes()
 
     def _amended_ids(self, ids: Array, added: int) -> Array:
         sources = self.plan.sources[:added]
@@ -117,6 +131,7 @@ class Learner:
             self._needed,
             plan.config.model.false_alarm_rate,
             plan.layout.cosine,
+            answers.enter(self._classes.names),
         )
         if answered and len(ids):
             listing, listed = plan.listing[:answered], answers.predictions.neighbor_ids
@@ -124,7 +139,8 @@ class Learner:
                 listed[plan.slots[:answered]] = ids[listing]
             else:  # in any mode but "raise", NumPy writes straight to `out`
                 ids.take(listing, None, listed[first : first + answered], "clip")
-        self.estimator.estimate(rows, count, self._books.debuts, answers)
+        if drifts := self.estimator.estimate(rows, count, answers):
+            self.tally[books.DRIFT_EVENTS] += drifts
 
     def _make_room(self) -> None:
         live, width = self.window.live, self.plan.layout.width
@@ -136,17 +152,44 @@ class Learner:
             store_all(table, self._books.table)
             self._books = self._books._replace(table=table)
 
-    def widen(self) -> None:
-        """Make room for the classes that the plan now knows."""
-        self._class_counts = counts = self.plan.class_counts
-        old = self._books.debuts
-        debuts = np.full((len(counts), max(count or 1 for count in counts)), ALIVE)
-        debuts[:, : old.shape[1]] = old
-        for row, target in zip(debuts, self.plan.config.targets.values(), strict=True):
-            if target.kind != "class":  # both classes of a deadline are known from the start
-                row[:] = 0 if target.is_class else NONE
-        self._books = self._books._replace(debuts=debuts)
-        self.estimator.widen()
+    def _admit_classes(self, events: Events, at: int, answers: Answers) -> bool:
+        """Give an event's new classes their slots. Returns whether it is refused instead."""
+        classes, labels, row = self._classes, events.labels[at], events.marks.item(at, ROW)
+        texts, new = self.plan.names.codes.texts, classes.lacking(labels)
+        # A label that was refused before may come again from the join, and have no name by now.
+        if barred := [each for each in new if classes.is_full(each) or labels[each] not in texts]:
+            name = list(self.plan.config.targets)[barred[0]]
+            if labels[barred[0]] in texts:
+                answers.refuse(row, f"{name}: a new class, past the limit of {MAX_CLASSES}")
+                if row != NONE:
+                    return True
+            labels[barred] = np.nan
+            return False
+        for target in new:
+            self._resize_classes(target, spare=1)
+            classes.add(target, texts[labels[target]])
+        self.estimator.note_classes()
+        return False
+
+    def _drop_classes(self) -> None:
+        self.tally[books.VACATED] = False
+        if vacated := self._classes.take_vacated():
+            for target, slot in vacated:
+                self.estimator.drop_class(target, slot)
+            for target in dict(vacated):
+                self._resize_classes(target, spare=0)
+            self.estimator.note_classes()
+
+    def _resize_classes(self, target: int, spare: int) -> None:
+        if (former := self._classes.resize(target, spare)) is None:
+            return
+        self._books = self._books._replace(classes=self._classes.table)
+        self.estimator.move_classes(target, former)
+        # Dead samples may name any slot, but are never read again.
+        slots = np.full(MAX_CLASSES + 1, np.nan)
+        slots[former[former != NONE]] = np.flatnonzero(former != NONE)
+        labels = self.window.rows.labels[self.window.span, target]
+        labels[:] = slots[np.fmin(labels, MAX_CLASSES).astype(np.intp)]
 
     def _cut(self) -> None:
         window = self.window
@@ -184,6 +227,7 @@ class Learner:
         self.scales = scales
         self._units = find_units(self.plan.layout, scales)
         self._books.features[:, books.IS_USUAL] = scales.usual
+        self._books.features[:, books.IS_RARE] = scales.present < ledger.FEW
 
     def _measure(self) -> None:
         self.geometry = self.estimator.measure(self._units, self.scales)
@@ -210,6 +254,7 @@ class Learner:
         spare = 1 + len(self._books.features)
         self._books = self._books._replace(table=new_table(int(self.tally[books.ENTRIES]) + spare))
         self.tally[books.ENTRIES] = self.tally[LIVE] = 0
+        np.minimum(self._classes.table[MEMBERS], 0, out=self._classes.table[MEMBERS])
         books.enter_window(self.window.rows, self._books, self.window.lo)
 
     def erase(self, keys: Array) -> None:
@@ -217,11 +262,22 @@ class Learner:
         self.window.erase(keys)
         self.index.note_forgotten(keys)
 
-    def state(self) -> dict[str, Any]:
-        return {
+    @property
+    def expiry(self) -> float:
+        """The reading of the labels' clock after which every sample is too old."""
+        times = self.window.rows.times[self.window.span.stop - 1]
+        newest = float(max(times[KNOWN_AT], times[CLOCK_AT])) if self.window.live else -np.inf
+        return np.inf if self._books.max_age == np.inf else newest + self._books.max_age
+
+    def state(self, only_samples: bool = False) -> dict[str, Any]:
+        samples = {
             "window": self.window.state(),
             "tally": self.tally.copy(),
-            "debuts": self._books.debuts.copy(),
+            "classes": self._classes.state(),
+        }
+        if only_samples:
+            return samples
+        return samples | {
             "scales": [part.copy() for part in self.scales],
             "reference": self._reference[: self._taught].copy(),
             "taught": self._taught,
@@ -232,30 +288,32 @@ class Learner:
 
     def restore(self, state: dict[str, Any]) -> None:
         if "estimator" not in state:
-            self._relearn(state["window"], state["tally"])
+            self._relearn(state)
             return
         self.window.restore(state["window"])
         self.tally[:] = state["tally"]
-        self._books = self._books._replace(debuts=np.array(state["debuts"]))
+        self._classes.restore(state["classes"])
+        self._books = self._books._replace(classes=self._classes.table)
         self._enter_window()
         self._taught = state["taught"]
         self._reference[: self._taught] = state["reference"]
         self.estimator.restore(state["estimator"])
+        self.estimator.note_classes()
+        self._drop_classes()
         self._use_scales(Scales._make(map(np.array, state["scales"])))
         self._measure()
         self._begin_index(state["index"])
         self.index.restore(state["graphs"])
 
-    def _relearn(self, window: dict[str, Any], tally: Array) -> None:
-        """Learn a saved window's samples again, each at the time when it first was."""
-        live = window["stamps"][:, DIED] == ALIVE
-        size = int(np.count_nonzero(live))
-        marks, times = np.zeros((size, 4), np.int64), np.empty((size, 3))
-        marks[:, ROLE], marks[:, ID] = SAMPLE, window["stamps"][live, KEY]
-        times[:, TIME] = window["times"][live, SCORED_AT]
-        times[:, MOMENT] = times[:, CLOCK] = window["times"][live, LEARNED_AT]
-        columns = (window[name][live] for name in ("scalars", "vectors", "labels"))
-        ids = np.array(window["ids"], object)[live]
-        self.process(Events(marks, times, *columns), ids, 0, size, Answers(self.plan, 0))
-        counts = slice(books.LEARNED_COUNT, books.UNTUNED + 1)
-        self.tally[counts] = tally[counts]
+    def _relearn(self, state: dict[str, Any]) -> None:
+        """Start over, and learn a window's samples again, each at the time when it first was."""
+        plan, reported = self.plan, list(self.plan.drift_events)
+        events, ids = window_events(state["window"], state["classes"]["names"], plan.names)
+        self._begin()
+        self.process(events, ids, 0, len(ids), Answers(plan, 0))
+        plan.drift_events.clear()
+        plan.drift_events.extend(reported)
+        # A key with no sample left is as one that never came.
+        is_gone = self._key is not None and not len(ids)
+        self.tally[books.COUNTS] = 0 if is_gone else state["tally"][books.COUNTS]
+        plan.retired += is_gone * state["tally"][books.COUNTS]

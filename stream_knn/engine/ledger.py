@@ -4,9 +4,10 @@ The rules:
 - A sample takes the next sequence number. One that repeats an id kills the earlier sample, unless
   they are identical. An outcome, or a sample with no features at all, does the same with the
   earlier sample's features.
-- A query's probe sees the window as it stands at that event.
+- A query's probe sees the window as it stands at that event, less what is too old for its `time`.
 - A teaching probe sees the window as it stood at the sample's `time`, less what has left since.
-  Each target of an item teaches once, when its label is first known.
+  If little of that is there, it sees the older half of the window instead. Each target of an item
+  teaches once, when its label is first known.
 """
 
 import math
@@ -15,31 +16,47 @@ from typing import Final
 import numpy as np
 
 from stream_knn.batch import ASK, FORGET, OUTCOME, Array
+from stream_knn.engine.ages import first_since, known_by
 from stream_knn.engine.books import (
     AUDIT_EVERY,
     CORRECTED,
     ENTRIES,
+    ERASED,
     FORGOTTEN,
     LEARNED_COUNT,
-    MAX_SIZE,
     NEXT_CUT,
     TEACH_EVERY,
     TICKS,
     TOO_OLD,
     UNAUDITED,
     UNTUNED,
+    VACATED,
     Books,
     enter,
     evict,
     flag_features,
+    has_rare_feature,
     withdraw,
 )
-from stream_knn.engine.events import ANSWER, CLOCK, ID, MOMENT, ROLE, TIME, Events, copy_row
+from stream_knn.engine.classes import find_slots
+from stream_knn.engine.events import (
+    ANSWER,
+    ID,
+    KNOWN,
+    LABEL_CLOCK,
+    MOMENT,
+    ROLE,
+    TIME,
+    Events,
+    copy_row,
+    has_features,
+)
 from stream_knn.index.probes import (
     DEAD,
     FROM,
     LEARNED_SO_FAR,
     NONE,
+    OLDEST,
     OWN,
     SLOT,
     TARGETS,
@@ -49,7 +66,18 @@ from stream_knn.index.probes import (
     Probes,
 )
 from stream_knn.index.table import ABSENT, LOAD, expect, lookup, mix
-from stream_knn.index.window import ALIVE, DIED, HI, KEY, LEARNED_AT, LIVE, LO, SCORED_AT, Rows
+from stream_knn.index.window import (
+    ALIVE,
+    CLOCK_AT,
+    DIED,
+    HI,
+    KEY,
+    KNOWN_AT,
+    LIVE,
+    LO,
+    SCORED_AT,
+    Rows,
+)
 from stream_knn.kernel import inline, inner, kernel
 from stream_knn.prediction import LEARNED, SIZE
 
@@ -59,25 +87,33 @@ PROBES_FULL: Final = 1
 CUT: Final = 2
 AUDIT: Final = 3
 NEEDS_ROOM: Final = 4
+NEW_CLASS: Final = 5  # the next event has a class with no slot
+CLASS_LEFT: Final = 6
+RESCALE: Final = 7  # the scales show a forgotten sample
+START_OVER: Final = 8  # so does all that was learned
 
 DRAW_ALL_UNTIL: Final = 1024
-# A sample teaches only if this much of its old window is left: a share of the size, up to a count.
+# A sample's old window serves if it has this share of the present one's samples, or this many.
 ENOUGH_SHARE: Final = 0.25
 ENOUGH: Final = 2048
+# An average of fewer samples than this gives each of them away.
+FEW: Final = 16
+# Starting over holds up answers, for about a second at this size. A larger model only fades.
+MAX_RELEARNED: Final = 8192
 # A large table misses the cache, so slots are asked for this many events, or evictions, early.
 _AHEAD: Final = 8
 
 
 @inline
 def _plan(
-    probes: Probes, at: int, scalars: Array, vectors: Array, tally: Array, until: int, own: int
+    probes: Probes, at: int, scalars: Array, vectors: Array, tally: Array, span: tuple[int, int]
 ) -> None:
     copy_row(scalars, probes.scalars[at])
     copy_row(vectors, probes.vectors[at])
     plan = probes.plan[at]
-    plan[FROM], plan[UNTIL], plan[TICK], plan[OWN] = tally[LO], until, tally[TICKS], own
+    plan[FROM], plan[UNTIL], plan[TICK], plan[OLDEST] = span[0], span[1], tally[TICKS], tally[LO]
     plan[DEAD] = tally[HI] - tally[LO] - tally[LIVE]
-    plan[SLOT], plan[TEACHES], plan[TARGETS] = NONE, NONE, 0
+    plan[SLOT], plan[TEACHES], plan[TARGETS], plan[OWN] = NONE, NONE, 0, NONE
     plan[LEARNED_SO_FAR] = tally[LEARNED_COUNT]
 
 
@@ -85,15 +121,25 @@ def _plan(
 def plan_newest(rows: Rows, tally: Array, probes: Probes) -> None:
     """Make the first probe a search for the neighbors of the newest sample."""
     row = tally[HI] - 1 - rows.base
-    _plan(probes, 0, rows.scalars[row], rows.vectors[row], tally, tally[HI], tally[HI] - 1)
+    _plan(probes, 0, rows.scalars[row], rows.vectors[row], tally, (tally[LO], tally[HI]))
+    probes.plan[0, OWN] = tally[HI] - 1
 
 
 @inline
-def _is_blank(values: Array) -> bool:
-    present = 0
-    for value in values:
-        present += value == value
-    return present == 0
+def _first_seen_at(rows: Rows, books: Books, time: float) -> int:
+    """The oldest sample that a query with this `time` sees."""
+    lo: int = books.tally[LO]
+    if books.max_age == np.inf:
+        return lo
+    return first_since(rows, lo, books.tally[HI], time - books.max_age)
+
+
+@inline
+def _live_from(rows: Rows, tally: Array, first: int) -> int:
+    live: int = tally[LIVE] - (first - tally[LO])
+    for seq in range(tally[LO], first if tally[LIVE] < tally[HI] - tally[LO] else 0):
+        live += rows.stamps[seq - rows.base, DIED] != ALIVE
+    return live
 
 
 @inline
@@ -105,20 +151,6 @@ def _same(first: Array, second: Array) -> bool:
 
 
 @inline
-def learned_by(rows: Rows, lo: int, hi: int, time: float) -> int:
-    """The end of the window as it stood at `time`; a label known at that very time is in."""
-    if lo == hi or not rows.times[hi - 1 - rows.base, LEARNED_AT] > time:
-        return hi
-    while lo < hi:
-        middle = (lo + hi) >> 1
-        if rows.times[middle - rows.base, LEARNED_AT] > time:
-            hi = middle
-        else:
-            lo = middle + 1
-    return lo
-
-
-@inline
 def is_drawn(seq: int, one_in: int) -> bool:
     """Picks every early sample, then one in a power of two, out of step with any cycle."""
     return seq < DRAW_ALL_UNTIL or (mix(seq) >> 8) & (one_in - 1) == 0
@@ -126,18 +158,20 @@ def is_drawn(seq: int, one_in: int) -> bool:
 
 @inner
 def _plan_teaching(
-    rows: Rows, tally: Array, probes: Probes, count: int, targets: int, own: int
+    rows: Rows, books: Books, probes: Probes, count: int, targets: int, own: int
 ) -> int:
     """Plan a probe for the sample being added, if it is to teach. Return the new count."""
-    seq, lo = tally[HI], tally[LO]
+    tally = books.tally
+    seq, row = tally[HI], tally[HI] - rows.base
     if not is_drawn(seq, tally[TEACH_EVERY]):
         return count
-    row = seq - rows.base
-    scalars, vectors = rows.scalars[row], rows.vectors[row]
-    until = learned_by(rows, lo, seq, rows.times[row, SCORED_AT])
-    if lo > 0 and until < seq and until - lo < min(ENOUGH_SHARE * tally[MAX_SIZE], ENOUGH):
-        tally[UNTUNED] += 1
-        return count
+    scalars, vectors, time = rows.scalars[row], rows.vectors[row], rows.times[row, SCORED_AT]
+    lo = _first_seen_at(rows, books, time)
+    until = known_by(rows, lo, seq, time)
+    if until - lo < min(ENOUGH_SHARE * (seq - lo), ENOUGH):
+        # A young model's first labels were asked about before it knew anything, which is no fault.
+        tally[UNTUNED] += tally[LEARNED_COUNT] - tally[FORGOTTEN] > tally[LIVE]
+        until = (lo + seq) // 2
     last = probes.plan[count - 1]
     # A label straight after its own query needs no second search.
     if not (
@@ -149,7 +183,8 @@ def _plan_teaching(
         and _same(probes.scalars[count - 1], scalars)
         and _same(probes.vectors[count - 1], vectors)
     ):
-        _plan(probes, count, scalars, vectors, tally, until, own)
+        _plan(probes, count, scalars, vectors, tally, (lo, until))
+        probes.plan[count, OWN] = own
         count += 1
     probes.plan[count - 1, TEACHES], probes.plan[count - 1, TARGETS] = seq, targets
     return count
@@ -157,24 +192,23 @@ def _plan_teaching(
 
 @inline
 def _draft(rows: Rows, events: Events, at: int, row: int, earlier: int) -> int:
-    """Write an event's sample into a free row. Return a bit for each label that is news.
+    """Complete a free row that has an event's labels. Return a bit for each that is news.
 
     `earlier` is the row of the sample with the same id, or negative. The result is NONE where the
     event changes nothing.
     """
-    amends = events.marks[at, ROLE] == OUTCOME or (
-        earlier >= 0 and _is_blank(events.scalars[at]) and _is_blank(events.vectors[at])
-    )
+    amends = events.marks[at, ROLE] == OUTCOME or (earlier >= 0 and not has_features(events, at))
     copy_row(rows.scalars[earlier] if amends else events.scalars[at], rows.scalars[row])
     copy_row(rows.vectors[earlier] if amends else events.vectors[at], rows.vectors[row])
-    rows.times[row, LEARNED_AT] = events.times[at, CLOCK]
+    rows.times[row, KNOWN_AT] = events.times[at, KNOWN]
+    rows.times[row, CLOCK_AT] = events.times[at, LABEL_CLOCK]
     rows.times[row, SCORED_AT] = (
         rows.times[earlier, SCORED_AT] if amends else events.times[at, TIME]
     )
     rows.stamps[row, KEY], rows.stamps[row, DIED] = events.marks[at, ID], ALIVE
     news = 0
     for target in range(rows.labels.shape[1]):
-        label = events.labels[at, target]
+        label = rows.labels[row, target]
         before = rows.labels[earlier, target] if earlier >= 0 else np.nan
         rows.labels[row, target] = before if amends and label != label else label
         news |= (label == label and before != before) << target
@@ -192,18 +226,26 @@ def _draft(rows: Rows, events: Events, at: int, row: int, earlier: int) -> int:
 def _admit(rows: Rows, books: Books, earlier: int) -> None:
     """Make the drafted sample part of the window, in place of sample `earlier` if there is one."""
     tally = books.tally
-    row = tally[HI] - rows.base
     tally[TICKS] += 1
     tally[LEARNED_COUNT if earlier == ABSENT else CORRECTED] += 1
     if earlier != ABSENT:
         withdraw(rows, books, earlier)
-        rows.stamps[earlier - rows.base, DIED] = tally[TICKS]
-    enter(books, rows.scalars[row], rows.stamps[row, KEY], tally[HI], 1)
+    enter(rows, books, tally[HI], 1)
     tally[HI] += 1
-    for target in range(len(books.debuts)):
-        label = rows.labels[row, target]
-        if label == label and books.debuts[target, 0] != NONE:
-            books.debuts[target, int(label)] = min(books.debuts[target, int(label)], tally[TICKS])
+
+
+@inner
+def _forget(rows: Rows, books: Books, seq: int, clock: float) -> int:
+    """Take a sample out of the window. Returns what else must be rid of it, or DONE."""
+    tally = books.tally
+    tally[TICKS] += 1
+    tally[FORGOTTEN] += 1
+    tally[ERASED] += 1
+    withdraw(rows, books, seq)
+    evict(rows, books, clock)
+    is_mostly_erased = 2 * tally[ERASED] > tally[HI] and tally[LIVE] <= MAX_RELEARNED
+    reason = RESCALE if has_rare_feature(rows, books, seq) else DONE
+    return START_OVER if tally[LIVE] < FEW or is_mostly_erased else reason
 
 
 @kernel
@@ -226,7 +268,8 @@ def apply(
     """
     tally, count, added, amends = books.tally, 0, 0, False
     while at < stop:
-        role, key, clock = events.marks[at, ROLE], events.marks[at, ID], events.times[at, CLOCK]
+        role, key = events.marks[at, ROLE], events.marks[at, ID]
+        clock = events.times[at, LABEL_CLOCK]
         if count == len(probes.plan):
             return PROBES_FULL, at, count, added, amends
         if role > ASK and not (
@@ -236,6 +279,8 @@ def apply(
             return NEEDS_ROOM, at, count, added, amends
         if books.max_age < np.inf and role != ASK:
             evict(rows, books, clock)
+        if tally[VACATED]:
+            break
         event, at = at, at + 1
         if event + _AHEAD < stop:
             expect(books.table, events.marks[event + _AHEAD, ID])
@@ -247,36 +292,37 @@ def apply(
             tally[UNAUDITED] += role != ASK and tally[AUDIT_EVERY] > 0
             audited = role != ASK and 0 < tally[AUDIT_EVERY] <= tally[UNAUDITED]
             if slot != NONE or audited:
-                _plan(probes, count, scalars, vectors, tally, tally[HI], lookup(books.table, key))
-                probes.plan[count, SLOT] = slot
+                first = _first_seen_at(rows, books, events.times[event, TIME])
+                _plan(probes, count, scalars, vectors, tally, (first, tally[HI]))
+                probes.plan[count, SLOT], probes.plan[count, OWN] = slot, lookup(books.table, key)
                 count += 1
             if slot != NONE:
                 flag_features(books, scalars, vectors, flags[slot])
-                counts[slot, SIZE], counts[slot, LEARNED] = tally[LIVE], tally[LEARNED_COUNT]
+                counts[slot, SIZE] = _live_from(rows, tally, probes.plan[count - 1, FROM])
+                counts[slot, LEARNED] = tally[LEARNED_COUNT]
             if audited:
                 tally[UNAUDITED] = 0
                 return AUDIT, at, count, added, amends
             continue
         earlier = lookup(books.table, key)
         if role == FORGET:
-            if earlier != ABSENT:
-                tally[TICKS] += 1
-                tally[FORGOTTEN] += 1
-                withdraw(rows, books, earlier)
-                rows.stamps[earlier - rows.base, DIED] = tally[TICKS]
-                evict(rows, books, clock)
+            reason = DONE if earlier == ABSENT else _forget(rows, books, earlier, clock)
+            if reason != DONE:
+                return reason, at, count, added, amends
             continue
         if earlier == ABSENT and role == OUTCOME:
             continue
         if earlier == ABSENT and events.times[event, MOMENT] < clock - books.max_age:
             tally[TOO_OLD] += 1
             continue
-        earlier_row = NONE if earlier == ABSENT else earlier - rows.base
-        news = _draft(rows, events, event, tally[HI] - rows.base, earlier_row)
+        row, earlier_row = tally[HI] - rows.base, NONE if earlier == ABSENT else earlier - rows.base
+        if not find_slots(books.classes, events.labels[event], rows.labels[row]):
+            return NEW_CLASS, event, count, added, amends
+        news = _draft(rows, events, event, row, earlier_row)
         if news == NONE:
             continue
         if news:
-            count = _plan_teaching(rows, tally, probes, count, news, earlier)
+            count = _plan_teaching(rows, books, probes, count, news, earlier)
         _admit(rows, books, earlier)
         evict(rows, books, clock)
         sources[added] = event
@@ -287,4 +333,4 @@ def apply(
         added += 1
         if tally[HI] == tally[NEXT_CUT]:
             return CUT, at, count, added, amends
-    return DONE, at, count, added, amends
+    return CLASS_LEFT if tally[VACATED] else DONE, at, count, added, amends

@@ -1,69 +1,66 @@
-"""Numbers the classes and the keys that events name, within fixed limits."""
+"""The numbers that stand for classes and keys on the way to the models, and the text behind them.
+
+A name is kept only for as long as something refers to it, so that junk takes up no room for good.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Final
 
 import numpy as np
 
-from stream_knn.batch import ASK, OUTCOME, SAMPLE, Array, Batch, Rejection
-from stream_knn.engine.plan import MAX_CLASSES, Plan
+from stream_knn.batch import ASK, SAMPLE, Batch, category_code
+
+# Finding the names in use reads the whole join, so it waits until this many more have come.
+_SLACK: Final = 4096
+
+
+class _ClassCodes(dict[str | None, float]):
+    """Gives each class its `category_code` on first sight."""
+
+    def __init__(self) -> None:
+        super().__init__({None: np.nan})
+        self.texts: dict[float, str] = {}
+
+    def __missing__(self, name: str) -> float:
+        self[name] = code = category_code(name)
+        self.texts[code] = name
+        return code
 
 
 class Names:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, joins: bool) -> None:
+        self._joins = joins
+        self.codes = _ClassCodes()
+        """Each model keeps the names of its own classes. These are for labels still on the way."""
         self.keys: dict[str, int] = {}
-        """Each key's model. Only a sample, or a query that will wait, begins a model."""
-        targets = plan.config.targets
-        self._targets = list(targets)
-        self._open = [at for at, target in enumerate(targets.values()) if target.kind == "class"]
-        self.codes: list[dict[str | None, float] | None] = [None] * len(targets)
-        """For each target whose labels are text, the label that stands for each known class."""
-        self.note_classes()
+        """The number of each key that has a model or a waiting query."""
+        self.key_texts: dict[int, str] = {}
+        self._free_numbers: list[int] = []
+        self._crowded_at = _SLACK
 
-    def note_classes(self) -> None:
-        """Call after the plan's classes have grown."""
-        self._plan.note_classes()
-        for at in self._open:
-            classes = self._plan.classes[at] or {}
-            self.codes[at] = {None: np.nan} | {name: float(code) for name, code in classes.items()}
+    def number_keys(self, batch: Batch) -> None:
+        """Number the new keys of samples, and of queries that will wait."""
+        assert batch.keys is not None
+        lasting = (batch.roles == SAMPLE) | ((batch.roles < ASK) & self._joins)
+        for key in dict.fromkeys(batch.keys[lasting].tolist()):
+            if key not in self.keys:
+                number = self._free_numbers.pop() if self._free_numbers else len(self.keys)
+                self.keys[key], self.key_texts[number] = number, key
 
-    def admit(self, batch: Batch) -> list[Rejection]:
-        """Number what is new, in order of appearance; return the rows that would pass a limit."""
-        classes = self._plan.classes
-        doubtful: list[Array] = []
-        for at in self._open:
-            column = batch.labels[at]
-            if new := set(column.tolist()).difference(classes[at] or (), (None,)):
-                labelled = (batch.roles == SAMPLE) | (batch.roles == OUTCOME)
-                doubtful.append(labelled & np.fromiter(map(new.__contains__, column), bool))
-        if batch.keys is not None and (new := set(batch.keys.tolist()).difference(self.keys)):
-            doubtful.append(
-                self._begins(batch.roles) & np.fromiter(map(new.__contains__, batch.keys), bool)
-            )
-        if not doubtful:
-            return []
-        before = list(self._plan.class_counts)
-        rows = np.flatnonzero(np.any(doubtful, axis=0)).tolist()
-        refused = [Rejection(row, cause) for row in rows if (cause := self._admit_row(batch, row))]
-        if before != [None if each is None else len(each) for each in classes]:
-            self.note_classes()
-        return refused
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.codes) + len(self.keys) > self._crowded_at
 
-    def _begins(self, roles: Array) -> Array:
-        begins: Array = (roles == SAMPLE) | ((roles < ASK) & self._plan.config.joins)
-        return begins
+    def keep(self, codes: Iterable[float], numbers: Collection[int]) -> None:
+        """Drop every name but those of these classes and keys."""
+        texts = self.codes.texts
+        classes = [texts[code] for code in codes if code in texts]
+        self.restore(classes, {number: self.key_texts[number] for number in numbers})
 
-    def _admit_row(self, batch: Batch, row: int) -> str | None:
-        config, role = self._plan.config, batch.roles[row]
-        wanted: list[tuple[dict[str, int], str]] = []
-        if batch.keys is not None and batch.keys[row] not in self.keys and self._begins(role):
-            if len(self.keys) >= config.model.max_keys:
-                return f"{config.fields.key}: a new key, past model.max_keys = {len(self.keys)}"
-            wanted.append((self.keys, batch.keys[row]))
-        for at in self._open if role in (SAMPLE, OUTCOME) else ():
-            classes, label = self._plan.classes[at], batch.labels[at][row]
-            if classes is not None and label is not None and label not in classes:
-                if len(classes) >= MAX_CLASSES:
-                    return f"{self._targets[at]}: a new class, past the limit of {MAX_CLASSES}"
-                wanted.append((classes, label))
-        for names, name in wanted:
-            names[name] = len(names)
-        return None
+    def restore(self, classes: Iterable[str], keys: dict[int, str]) -> None:
+        self.codes = _ClassCodes()
+        for name in classes:
+            self.codes.__missing__(name)
+        self.keys, self.key_texts = {key: number for number, key in keys.items()}, dict(keys)
+        self._free_numbers = [each for each in range(max(keys, default=0)) if each not in keys]
+        self._crowded_at = 2 * (len(self.codes) + len(self.keys)) + _SLACK

@@ -1,26 +1,32 @@
 """The join's rules, applied one event at a time.
 
 Each id is in at most one state. Queries wait in one store, with their features. The other store
-holds notes: outcomes that came early, items that are settled, and items that were forgotten.
+holds notes: outcomes that came early, and items that are settled.
 
 - A query waits, unless its id is already waiting or settled: the first query is what is learned.
-  It pairs at once with an early outcome, and is dropped if it is no newer than a forgetting.
+  It pairs at once with an early outcome.
 - An outcome turns a waiting query into a sample. For a settled id it amends the sample.
-- A deadline is missed once an outcome of any item has a later time. The queries' own times never
-  make anything overdue, so a stalled outcomes feed marks nothing late.
-- Both stores drop their oldest entries by count and by age.
+- The watermark is how far the outcomes have come. Only a label that closes an open item moves it,
+  so a stalled outcomes feed marks nothing late, whatever else arrives.
+- A deadline is missed once the watermark has passed it, unless the item's outcome is on its way.
+  A query with no deadline expires once the watermark is `max_age` past it.
+- A note expires once both the labels and the queries are `max_age` past it.
+- Both stores drop their oldest entries when they are full.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from stream_knn.batch import ASK, FORGET, OUTCOME, SAMPLE, Array
+from stream_knn.engine.clock import advance
 from stream_knn.engine.desk import (
     DEADLINE,
     DUES,
     EARLY,
     EARLY_COUNT,
     EMITTED,
-    FORGOTTEN,
+    EXPIRED,
     GONE,
     KEY,
     OVERDUE,
@@ -28,6 +34,7 @@ from stream_knn.engine.desk import (
     OWNER,
     PLAIN,
     SETTLED,
+    SINCE,
     STATE,
     TAIL,
     WAITING,
@@ -35,26 +42,59 @@ from stream_knn.engine.desk import (
     Store,
     add_entry,
     expire,
+    expiry_of,
+    is_open,
     release,
     resolve,
     settle,
     watch,
 )
 from stream_knn.engine.dues import DUE, pop
+from stream_knn.engine.erasures import Log, erase, screen
 from stream_knn.engine.events import (
     ANSWER,
-    CLOCK,
     ID,
+    KNOWN,
+    LABEL_CLOCK,
     MODEL,
     MOMENT,
+    QUERY_CLOCK,
     ROLE,
+    ROW,
     TIME,
     Events,
     copy_row,
 )
 from stream_knn.index.probes import NONE
-from stream_knn.index.table import ABSENT, lookup
+from stream_knn.index.table import ABSENT, lookup, store
 from stream_knn.kernel import inline, inner, kernel
+
+
+class Incoming(NamedTuple):
+    """What a batch brings beside its events; see `Batch` and `Transit`."""
+
+    starts: Array
+    watermark: float
+    awaited: Array
+    """A table from the key of each awaited label to its place in `awaited_times`."""
+    awaited_times: Array
+
+
+class Outgoing(NamedTuple):
+    events: Events
+    sources: Array
+    """Where each one's id is: an event's row, -1 less a query's row, or past the events if none."""
+    holders: Array
+    """For each incoming event, the row in which it began to wait, or NONE."""
+
+
+@kernel
+def index_awaited(table: Array, ids: Array, times: Array) -> None:
+    """Fill `Incoming.awaited`, with the earliest label of each id."""
+    for at in range(len(ids)):
+        other = lookup(table, ids[at] | 1)
+        if other == ABSENT or times[at] < times[other]:
+            store(table, ids[at] | 1, at)
 
 
 @inline
@@ -80,11 +120,11 @@ def _merge(units: Array, known: Array, given: Array) -> None:
 
 
 @inner
-def _emit(out: Events, sources: Array, tally: Array, events: Events, at: int) -> int:
+def _emit(outgoing: Outgoing, tally: Array, events: Events, at: int) -> int:
     """Pass an event on, and return the row that it got."""
     row: int = tally[EMITTED]
     tally[EMITTED] += 1
-    sources[row] = at
+    out, outgoing.sources[row] = outgoing.events, at
     copy_row(events.marks[at], out.marks[row])
     copy_row(events.times[at], out.times[row])
     if events.marks[at, ROLE] <= SAMPLE:
@@ -104,47 +144,79 @@ def _label(out: Events, row: int, role: int, notes: Store, note: int, units: Arr
 
 
 @inline
-def _recall(out: Events, row: int, sources: Array, queries: Store, query: int) -> None:
+def _recall(outgoing: Outgoing, row: int, queries: Store, query: int) -> None:
     """Give an emitted sample the features of its query."""
-    sources[row] = -1 - query
+    out, outgoing.sources[row] = outgoing.events, -1 - query
     out.marks[row, MODEL] = queries.marks[query, OWNER]
     out.times[row, TIME] = queries.times[query, OWN_TIME]
     copy_row(queries.scalars[query], out.scalars[row])
     copy_row(queries.vectors[query], out.vectors[row])
 
 
+@inline
+def _arrival(events: Events, at: int) -> float:
+    """The time from which an entry for this event ages."""
+    since: float = max(events.times[at, KNOWN], events.times[at, LABEL_CLOCK])
+    return since
+
+
 @inner
-def _miss_deadline(
-    queries: Store, notes: Store, desk: Desk, events: Events, at: int, out: Events, sources: Array
+def _end_wait(queries: Store, desk: Desk, query: int, due: float, now: float) -> None:
+    if due == expiry_of(queries, desk, query):
+        if due == -np.inf:  # age counts from the first time seen
+            queries.times[query, SINCE] = now
+            watch(queries, desk, query)
+        else:
+            desk.tally[EXPIRED] += 1
+            release(queries, desk, query)
+
+
+@inner
+def _pass_due(
+    queries: Store,
+    notes: Store,
+    desk: Desk,
+    events: Events,
+    at: int,
+    incoming: Incoming,
+    outgoing: Outgoing,
 ) -> None:
-    """Take the earliest deadline off the heap, and learn it as missed if it is still open."""
+    """Take the earliest time off the heap, which event `at` has carried the watermark past."""
     due, key = pop(desk.heap, desk.tally[DUES])
     desk.tally[DUES] -= 1
     place = lookup(desk.table, key)
-    waits, note = place & 1 == 0, place >> 1
-    if place == ABSENT or not (waits or notes.marks[note, STATE] == SETTLED):
+    waits, entry = place & 1 == 0, place >> 1
+    if place == ABSENT or not (waits or notes.marks[entry, STATE] == SETTLED):
         return
-    starts, missed = (queries if waits else notes).starts[place >> 1], 0
+    awaited = lookup(incoming.awaited, key)
+    if awaited != ABSENT and incoming.awaited_times[awaited] <= due:
+        return
+    entries, missed = queries if waits else notes, 0
     for target in range(len(desk.units)):
-        is_open = waits or np.isnan(notes.labels[note, target])
-        missed |= (desk.units[target] == DEADLINE and starts[target] == due and is_open) << target
+        is_missed = entries.starts[entry, target] == due and is_open(entries, desk, entry, target)
+        missed |= is_missed << target
     if not missed:
+        if waits:
+            _end_wait(queries, desk, entry, due, _arrival(events, at))
         return
-    row = _emit(out, sources, desk.tally, events, at)
-    sources[row], out.times[row, MOMENT] = len(events.marks), np.nan
+    out, row, note = outgoing.events, _emit(outgoing, desk.tally, events, at), entry
+    outgoing.sources[row], out.times[row, MOMENT] = len(events.marks), np.nan
+    out.marks[row, ROW] = NONE
     if waits:
-        note = settle(queries, notes, desk, place >> 1, events.times[at, CLOCK])
-        _recall(out, row, sources, queries, place >> 1)
+        note = settle(queries, notes, desk, entry, _arrival(events, at))
+        _recall(outgoing, row, queries, entry)
     for target in range(len(desk.units)):
         if missed >> target & 1:
             notes.labels[note, target] = np.inf
             desk.tally[OVERDUE] += 1
+    if waits:
+        watch(notes, desk, note)
     _label(out, row, SAMPLE if waits else OUTCOME, notes, note, desk.units)
 
 
 @inline
 def _hold(queries: Store, desk: Desk, events: Events, starts: Array, at: int) -> int:
-    query = add_entry(queries, desk, WAITING, events.marks[at, ID], events.times[at, CLOCK])
+    query = add_entry(queries, desk, WAITING, events.marks[at, ID], _arrival(events, at))
     queries.marks[query, OWNER] = events.marks[at, MODEL]
     queries.times[query, OWN_TIME] = events.times[at, TIME]
     copy_row(starts[at], queries.starts[query])
@@ -155,13 +227,22 @@ def _hold(queries: Store, desk: Desk, events: Events, starts: Array, at: int) ->
 
 
 @inner
-def _confirm(notes: Store, desk: Desk, note: int, starts: Array) -> None:
+def _confirm(notes: Store, desk: Desk, note: int, starts: Array, time: float) -> None:
     """Settle a note now that the item's features are known. Their record's start times prevail."""
     desk.tally[EARLY_COUNT] -= notes.marks[note, STATE] == EARLY
-    notes.marks[note, STATE] = SETTLED
+    notes.marks[note, STATE], notes.times[note, OWN_TIME] = SETTLED, time
     for target in range(len(starts)):
         if not np.isnan(starts[target]):
             notes.starts[note, target] = starts[target]
+
+
+@inline
+def _is_undelivered(notes: Store, desk: Desk, note: int) -> bool:
+    """Whether a settled item was learned as late, and its outcome is yet to come."""
+    found = False
+    for target in range(len(desk.units)):
+        found |= desk.units[target] == DEADLINE and notes.labels[note, target] == np.inf
+    return found
 
 
 @inner
@@ -169,56 +250,69 @@ def _pair(
     queries: Store,
     notes: Store,
     desk: Desk,
+    erasures: Log,
     events: Events,
-    starts: Array,
     at: int,
-    out: Events,
-    sources: Array,
-    holders: Array,
-) -> None:
-    role, key, clock = events.marks[at, ROLE], events.marks[at, ID], events.times[at, CLOCK]
-    row = _emit(out, sources, desk.tally, events, at)
+    starts: Array,
+    outgoing: Outgoing,
+) -> bool:
+    """Apply one event. Returns whether it closed an open item."""
+    role, key, out = events.marks[at, ROLE], events.marks[at, ID], outgoing.events
+    row = _emit(outgoing, desk.tally, events, at)
+    if role == ASK:
+        return False
     place = lookup(desk.table, key)
     entry = place >> 1
     state = GONE if place == ABSENT else notes.marks[entry, STATE] if place & 1 else WAITING
-    if role == ASK:
-        return
-    if state == FORGOTTEN:
-        time = events.times[at, TIME]
-        if role == OUTCOME or (role < ASK and time <= notes.times[entry, OWN_TIME]):
-            out.labels[row] = np.nan
-            return
-        release(notes, desk, entry)
-        state = GONE
     if role == FORGET:
+        entries, item_time = queries if state == WAITING else notes, -np.inf
         if state != GONE:
-            release(queries if state == WAITING else notes, desk, entry)
-        note = add_entry(notes, desk, FORGOTTEN, key, clock)
-        moment = events.times[at, MOMENT]
-        notes.times[note, OWN_TIME] = moment if moment == moment else clock
-    elif role < ASK and state == GONE:
-        holders[at] = _hold(queries, desk, events, starts, at)
-    elif role < ASK and state == EARLY:
-        _confirm(notes, desk, entry, starts[at])
-        watch(notes, desk, entry)
-        _label(out, _emit(out, sources, desk.tally, events, at), SAMPLE, notes, entry, desk.units)
-    elif role > ASK:
-        note = entry
-        if state == WAITING:
-            note = settle(queries, notes, desk, entry, clock)
-        elif state == GONE:
-            note = add_entry(notes, desk, EARLY, key, clock)
-        if role == SAMPLE:  # it is whole, so nothing of an earlier label stands
-            _confirm(notes, desk, note, starts[at])
-            notes.labels[note] = np.nan
-        elif state == WAITING:
-            _recall(out, row, sources, queries, entry)
-            role = SAMPLE
-        _fill_gaps(notes.starts[note], starts[at])
-        _merge(desk.units, notes.labels[note], events.labels[at])
-        if notes.marks[note, STATE] == SETTLED:
-            watch(notes, desk, note)
-        _label(out, row, role, notes, note, desk.units)
+            item_time = np.fmax(item_time, entries.times[entry, OWN_TIME])
+            release(entries, desk, entry)
+        erase(erasures, events, at, item_time)
+        return False
+    if role < ASK:
+        if state == GONE:
+            outgoing.holders[at] = _hold(queries, desk, events, starts, at)
+        elif state == EARLY:
+            _confirm(notes, desk, entry, starts[at], events.times[at, TIME])
+            row = _emit(outgoing, desk.tally, events, at)
+            # The sample takes its time from its label, never from its query.
+            out.times[row, KNOWN] = known = notes.times[entry, SINCE]
+            out.times[row, MOMENT], out.marks[row, ROW] = known if known > -np.inf else np.nan, NONE
+            watch(notes, desk, entry)
+            _label(out, row, SAMPLE, notes, entry, desk.units)
+        return False
+    closes = state == WAITING or (state == SETTLED and _is_undelivered(notes, desk, entry))
+    note = entry
+    if state == WAITING:
+        note = settle(queries, notes, desk, entry, _arrival(events, at))
+    elif state == GONE:
+        note = add_entry(notes, desk, EARLY, key, _arrival(events, at))
+    if role == SAMPLE:  # it is whole, so nothing of an earlier label stands
+        _confirm(notes, desk, note, starts[at], events.times[at, TIME])
+        notes.labels[note] = np.nan
+    elif state == WAITING:
+        _recall(outgoing, row, queries, entry)
+        role = SAMPLE
+    _fill_gaps(notes.starts[note], starts[at])
+    _merge(desk.units, notes.labels[note], events.labels[at])
+    if notes.marks[note, STATE] == SETTLED:
+        watch(notes, desk, note)
+    _label(out, row, role, notes, note, desk.units)
+    return closes
+
+
+@inline
+def _move_watermark(desk: Desk, events: Events, at: int) -> float:
+    """Take in a label that closed an item, and return the time that is now sure to have passed."""
+    time: float = events.times[at, MOMENT]
+    if np.isnan(time):  # a borrowed time serves to end waits, but never judges a deadline
+        time = events.times[at, KNOWN]
+        for unit in desk.units:
+            time = -np.inf if unit == DEADLINE else time
+    # The first of a backfill is far behind the clock, and so are the items that wait for the rest.
+    return time if time == -np.inf else min(advance(desk.watermark, time), time)
 
 
 @kernel
@@ -226,39 +320,40 @@ def pair_all(
     queries: Store,
     notes: Store,
     desk: Desk,
+    erasures: Log,
     events: Events,
-    starts: Array,
+    incoming: Incoming,
+    outgoing: Outgoing,
     at: int,
-    out: Events,
-    sources: Array,
-    holders: Array,
-) -> tuple[int, bool]:
-    """Pair events from `at`, until they end or `out` or the desk is full.
+    passed: float,
+) -> tuple[int, float, bool]:
+    """Pair events from `at`, until they end or `outgoing` or the desk is full.
 
-    Returns the next event, and whether the desk needs room. `sources` gets where each emitted
-    event's id is: an event's row, -1 less a query's row, or `len(events.marks)` for nowhere.
-    `holders` gets the row in which each query began to wait, and NONE for any other event.
+    What fell due before `passed` is dealt with first. Returns the next event, what `passed` has
+    become (minus infinity once nothing is left of it), and whether the desk needs room.
     """
     desk.tally[EMITTED] = 0
-    while at < len(events.marks) and desk.tally[EMITTED] + 2 <= len(sources):
+    while desk.tally[EMITTED] + 2 <= len(outgoing.sources):
+        is_due = desk.tally[DUES] and desk.heap[0, DUE] < passed
+        if not is_due and at == len(events.marks):
+            return at, -np.inf, False
         if (
             queries.ends[TAIL] == len(queries.marks)
             or notes.ends[TAIL] == len(notes.marks)
             or desk.tally[DUES] + len(desk.units) > len(desk.heap)
         ):
-            return at, True
-        role, clock = events.marks[at, ROLE], events.times[at, CLOCK]
+            return at, passed, True
+        if is_due:
+            _pass_due(queries, notes, desk, events, at - 1, incoming, outgoing)
+            expire(notes, desk, -np.inf)
+            continue
+        screen(erasures, events, at)
+        role, times = events.marks[at, ROLE], events.times[at]
         if role != ASK:
-            expire(queries, desk, clock)
-            expire(notes, desk, clock)
-        if role in (SAMPLE, OUTCOME):
-            if events.times[at, MOMENT] > desk.newest_outcome[0]:
-                desk.newest_outcome[0] = events.times[at, MOMENT]
-            if desk.tally[DUES] and desk.heap[0, DUE] < desk.newest_outcome[0]:
-                _miss_deadline(queries, notes, desk, events, at, out, sources)
-                continue
-        holders[at] = NONE
-        _pair(queries, notes, desk, events, starts, at, out, sources, holders)
-        expire(queries if role < ASK else notes, desk, clock)
+            expire(notes, desk, min(times[LABEL_CLOCK], times[QUERY_CLOCK]))
+        outgoing.holders[at], passed = NONE, -np.inf
+        if _pair(queries, notes, desk, erasures, events, at, incoming.starts, outgoing):
+            passed = min(_move_watermark(desk, events, at), incoming.watermark)
+        expire(queries if role < ASK else notes, desk, -np.inf)
         at += 1
-    return at, False
+    return at, passed, False

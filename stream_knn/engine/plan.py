@@ -1,4 +1,4 @@
-"""What all of an engine's models share: the config, the classes, and scratch space."""
+"""What all of an engine's models share: the config, scratch space, and what they report."""
 
 from collections import deque
 from typing import Any
@@ -8,12 +8,13 @@ import numpy as np
 from stream_knn.batch import Array
 from stream_knn.config import Config
 from stream_knn.config.settings import MAX_LISTED
+from stream_knn.engine.books import COUNTS
+from stream_knn.engine.classes import MAX_CLASSES
+from stream_knn.engine.names import Names
 from stream_knn.engine.stats import DriftEvent
-from stream_knn.engine.verdict import Rule
 from stream_knn.features.layout import Layout
 from stream_knn.index.probes import WHOLE_WINDOW, Probes
 
-MAX_CLASSES = 1000
 HORIZONS = (8, 32, 128, 512, 2048, 8192)
 ADAPTIVE_K = MAX_LISTED
 # The samples between two cuts, where scales, weights and graphs are brought up to date.
@@ -28,11 +29,10 @@ class Plan:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.layout = Layout(config)
-        self.classes: list[dict[str, int] | None] = [
-            {"0": 0, "1": 1} if target.kind == "deadline" else {} if target.is_class else None
-            for target in config.targets.values()
-        ]
-        """For each class target, its classes in order of first appearance."""
+        self.targets = list(config.targets.values())
+        self.names = Names(config.joins)
+        self.retired = np.zeros(COUNTS.stop - COUNTS.start, np.int64)
+        """The counts of the keys whose models have gone."""
         adaptive = config.model.adaptive
         nested = [horizon for horizon in HORIZONS if adaptive and horizon < config.window.size]
         k = ADAPTIVE_K if adaptive else config.model.listed
@@ -42,15 +42,6 @@ class Plan:
         self.slots = np.empty(capacity, np.int64)
         self.drift_events: deque[DriftEvent] = deque(maxlen=_MAX_DRIFT_EVENTS)
         self.shared: dict[int, Any] = {}
-        """The adaptive estimator's scratch space, by the number of classes."""
+        """The adaptive estimator's scratch space, by the number of slots for classes."""
         self.sources = np.empty(CUT_EVERY, np.int64)
         self.scratch: Array = np.empty((3, max(k, MAX_CLASSES)))
-        self.note_classes()
-
-    def note_classes(self) -> None:
-        """Call after `classes` has grown."""
-        self.shared.clear()
-        targets = self.config.targets.values()
-        self.rules = list(map(Rule.of, range(len(targets)), targets, self.classes))
-        self.class_counts = [None if classes is None else len(classes) for classes in self.classes]
-        self.class_names = [None if classes is None else list(classes) for classes in self.classes]

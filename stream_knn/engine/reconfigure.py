@@ -35,13 +35,13 @@ def carry_over(saved: Config, config: Config, state: dict[str, Any]) -> dict[str
                 store[name] = store[name].take(targets, axis=1)
         return store
 
+    def samples_of(learner: dict[str, Any]) -> dict[str, Any]:
+        classes = {"names": [learner["classes"]["names"][at] for at in targets]}
+        return {"window": convert(learner["window"]), "tally": learner["tally"], "classes": classes}
+
     join = state["join"]
     return state | {
-        "classes": [state["classes"][at] for at in targets],
-        "learners": [
-            {"window": convert(each["window"]), "tally": each["tally"]}
-            for each in state["learners"]
-        ],
+        "learners": {number: samples_of(each) for number, each in state["learners"].items()},
         "join": join and join | {name: convert(join[name]) for name in ("queries", "notes")},
     }
 

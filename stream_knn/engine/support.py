@@ -15,7 +15,7 @@ from stream_knn.engine.ledger import is_drawn
 from stream_knn.index.probes import NONE, SLOT, TEACHES, Probes
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, kernel
-from stream_knn.prediction import FAR, FOUND, TOO_FEW
+from stream_knn.prediction import CLASS_LIST, FAR, FOUND, TOO_FEW
 
 REFERENCE = 1024
 # One sample in this many enters the reference, so that it spans many thousands.
@@ -56,6 +56,7 @@ def report(
     needed: int,
     false_alarm_rate: float,
     cosine: bool,
+    class_list: int,
 ) -> tuple[int, int, int]:
     """Fill in the sheet. Under cosine, first turn chords into distances.
 
@@ -97,6 +98,7 @@ def report(
                 value = probes.scalars[probe, column]
                 far |= (value < fences[0, column]) | (value > fences[1, column])
             sheet.support[slot], sheet.counts[slot, FOUND] = support, found
+            sheet.counts[slot, CLASS_LIST] = class_list
             sheet.flags[slot, FAR], sheet.flags[slot, TOO_FEW] = far and found > 0, found < needed
         seq = probes.plan[probe, TEACHES]
         for column in range(fences.shape[1] if seq != NONE else 0):

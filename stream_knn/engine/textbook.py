@@ -4,17 +4,9 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.engine.answers import Answers
+from stream_knn.engine.conformal import check_level, confine, limits_of, score_number, write_number
 from stream_knn.engine.estimator import Estimator
-from stream_knn.engine.verdict import (
-    Record,
-    Rule,
-    decide,
-    score_class,
-    score_number,
-    unit_of,
-    write_interval,
-    write_shares,
-)
+from stream_knn.engine.verdict import Record, Rule, decide, score_class, write_shares
 from stream_knn.index.probes import NONE, SLOT, TARGETS, TEACHES, TICK, Probes
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, kernel
@@ -22,22 +14,23 @@ from stream_knn.prediction import TOO_FEW, VALUE, VOTE
 
 
 class Textbook(Estimator):
-    def estimate(self, rows: Rows, count: int, debuts: Array, answers: Answers) -> None:
+    def estimate(self, rows: Rows, count: int, answers: Answers) -> int:
         plan = self.plan
         by_distance = plan.config.model.weights == "distance"
-        for at, rule in enumerate(plan.rules):
+        for at, rule in enumerate(self.rules):
             _vote(
                 rows,
                 plan.probes,
                 count,
                 rule,
                 self.records[at],
-                debuts,
+                self.classes.debuts,
                 by_distance,
-                answers.figures[at],
+                answers.columns[at].figures,
                 answers.sheet.flags,
                 plan.scratch,
             )
+        return 0
 
 
 @inline
@@ -94,19 +87,21 @@ def _vote(
             if slot != NONE:
                 figures[slot, VALUE] = decide(rule, record.rates, shares, labels)
                 write_shares(shares, debuts[rule.target], plan[TICK], figures[slot, 1:])
-                write_shares(shares, debuts[rule.target], plan[TICK], figures[slot, 1 + classes :])
+                write_shares(shares, debuts[rule.target], plan[TICK], figures[slot, 2:])
             if teaches:
                 score_class(record, shares, int(truth))
             continue
         mean, deviation = 0.0, 0.0
         for place in range(k):
             mean += weights[place] * labels[place] if weights[place] else 0.0
-        mean /= total
+        limits = limits_of(record, labels)
+        mean = confine(mean / total, limits)  # rounding can carry it past equal labels
         for place in range(k):
             deviation += weights[place] * abs(labels[place] - mean) if weights[place] else 0.0
-        unit = unit_of(record.band, mean, deviation / total)
+        deviation /= total
         if slot != NONE:
             figures[slot, VALUE] = figures[slot, VOTE] = mean
-            write_interval(record.band, mean, unit, figures[slot])
+            write_number(record.band, mean, deviation, limits, figures[slot])
         if teaches:
-            score_number(rule, record, record.band, 0, mean, unit, mean, truth)
+            check_level(rows, plan, rule.target, record, truth, scratch[2])
+            score_number(rule, record, record.band, 0, mean, deviation, mean, truth)

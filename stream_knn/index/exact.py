@@ -16,7 +16,7 @@ from stream_knn.batch import Array
 from stream_knn.features.geometry import TYPICAL, Geometry, typical_distance
 from stream_knn.features.scales import Scales
 from stream_knn.index.blocks import CYCLE, FILL, GAIN, HAS_GAPS, ORIGIN, RUN, Blocks
-from stream_knn.index.probes import FROM, UNTIL, Probes, share_out
+from stream_knn.index.probes import FROM, OLDEST, UNTIL, Probes, share_out
 from stream_knn.index.scan import MIN_STRETCH, scan
 from stream_knn.index.segments import seal
 from stream_knn.index.sieve import sieve_rules
@@ -94,14 +94,14 @@ class ExactIndex:
         if self._sealing and self._searches - self._reviewed >= REVIEW_EVERY:
             self._reviewed = self._searches
             self.scan(probes, probes.plan, 0, afresh=True)
-            self._rearrange(int(probes.plan[0, FROM]), nested=len(probes.horizons) > 1)
+            self._rearrange(int(probes.plan[0, OLDEST]), nested=len(probes.horizons) > 1)
         self.scan(probes, probes.plan, count, afresh=True)
 
     def scan(self, probes: Probes, ranges: Array, count: int, afresh: bool) -> None:
         """Search a range for each of the first `count` probes; see `scan.scan`."""
         window, hi = self._window, self._window.hi
         if hi > self._room:
-            self._drop_expired(int(probes.plan[0, FROM]))
+            self._drop_expired(int(probes.plan[0, OLDEST]))
             first = self._sealed[0].start if self._sealed else self._tail
             self._blocks = self._blocks.moved(first, self._filled, hi)
             self._room = self._blocks.end

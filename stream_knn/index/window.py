@@ -23,8 +23,9 @@ DIED: Final = 1
 ALIVE: Final = 2**62
 
 # Columns of `Rows.times`.
-LEARNED_AT: Final = 0  # the engine's clock when the sample came; never decreases
+KNOWN_AT: Final = 0  # when its label became known; minus infinity before there is any time
 SCORED_AT: Final = 1  # the sample's own `time`
+CLOCK_AT: Final = 2  # the labels' clock when it came, which lags but does not jump about
 
 # Entries of `Window.bounds`.
 LO: Final = 0
@@ -80,7 +81,7 @@ class Window:
             np.empty((0, len(layout.vector_owners)), np.float32),
             np.empty((0, targets)),
             np.empty((0, 2), np.int64),
-            np.empty((0, 2)),
+            np.empty((0, 3)),
             0,
         )
 

@@ -16,12 +16,13 @@ def run(points, labels, target="class", **settings):
 
 
 def errors(got, labels):
-    columns = got.targets["y"]
-    return np.array(columns.labels(columns.value)) != labels.astype(str)
+    classes, positions = np.unique(labels.astype(str), return_inverse=True)
+    return got.targets["y"].among(classes)[0] != positions
 
 
 def chance_of_one(got):
-    return got.targets["y"].probabilities[:, got.targets["y"].classes.index("1")]
+    columns = got.targets["y"]
+    return np.where(np.isnan(columns.value), np.nan, columns.among(["1"])[1][:, 0])
 
 
 def ring(seed, rows, size=2, noise=0.05):

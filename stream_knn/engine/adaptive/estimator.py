@@ -9,11 +9,12 @@ from stream_knn.engine.adaptive.blend import PIECES, new_fit
 from stream_knn.engine.adaptive.drift import moved_features, new_watch
 from stream_knn.engine.adaptive.experts import PER_HORIZON
 from stream_knn.engine.adaptive.history import RINGS, History, slots_for
-from stream_knn.engine.adaptive.memory import WEIGHTS, WORK_ROWS, Skills, Work
+from stream_knn.engine.adaptive.memory import BASE_RATE, SEEN, WEIGHTS, WORK_ROWS, Skills, Work
 from stream_knn.engine.adaptive.metric import MIN_SAMPLES, Metric
 from stream_knn.engine.adaptive.step import step_all
 from stream_knn.engine.adaptive.trend import count_terms, make_basis
 from stream_knn.engine.answers import Answers
+from stream_knn.engine.classes import Classes, select_slots
 from stream_knn.engine.estimator import Estimator
 from stream_knn.engine.plan import Plan
 from stream_knn.engine.stats import DriftEvent
@@ -21,7 +22,7 @@ from stream_knn.engine.verdict import BAND
 from stream_knn.features.geometry import WIDE, Geometry, Units, build_geometry
 from stream_knn.features.scales import Scales
 from stream_knn.index.probes import FROM, LEARNED_SO_FAR, NONE, TEACHES
-from stream_knn.index.window import LEARNED_AT, Rows
+from stream_knn.index.window import KNOWN_AT, Rows
 
 
 def _new_work(plan: Plan, columns: int) -> Work:
@@ -48,17 +49,17 @@ def _grown(array: Array, *shape: int) -> Array:
 
 
 class Adaptive(Estimator):
-    def __init__(self, plan: Plan, key: str | None) -> None:
-        super().__init__(plan)
+    def __init__(self, plan: Plan, classes: Classes, key: str | None) -> None:
+        super().__init__(plan, classes)
         self._key = key
         horizons, terms = len(plan.probes.horizons), count_terms(plan.layout)
         self._histories = [
             History(
-                np.zeros((2, WEIGHTS + terms, 1)),
+                np.zeros((2, WEIGHTS + terms, max(len(record.rates), 1))),
                 np.zeros((2, horizons * PER_HORIZON + BAND + 4)),
                 np.array([0] * RINGS + [NONE]),
             )
-            for _ in self.records
+            for record in self.records
         ]
         self._skills = [
             Skills(
@@ -71,17 +72,17 @@ class Adaptive(Estimator):
             for _ in self.records
         ]
         self._metric = Metric(plan.layout, plan.config.model.projection)
-        self._work: list[Work] = []
 
-    def estimate(self, rows: Rows, count: int, debuts: Array, answers: Answers) -> None:
-        for at, rule in enumerate(self.plan.rules):
-            if step_all(
+    def estimate(self, rows: Rows, count: int, answers: Answers) -> int:
+        drifts = 0
+        for at, rule in enumerate(self.rules):
+            if found := step_all(
                 rows,
                 self.plan.probes,
                 count,
                 rule,
                 self.records[at],
-                debuts,
+                self.classes.debuts,
                 self._histories[at],
                 self._skills[at],
                 self._basis,
@@ -89,31 +90,43 @@ class Adaptive(Estimator):
                 self._metric.gradient,
                 self._work[at],
                 answers.sheet,
-                answers.figures[at],
+                answers.columns[at].figures,
             ):
                 self._report_drift(rows, self._work[at].drifts[:count])
+                drifts += found
+        return drifts
 
     def _report_drift(self, rows: Rows, drifts: Array) -> None:
         probes = self.plan.probes
         for probe in np.flatnonzero(drifts != NONE):
             lo, seq, learned = probes.plan[probe, [FROM, TEACHES, LEARNED_SO_FAR]].tolist()
-            time = float(rows.times[seq - rows.base, LEARNED_AT])
+            time = float(rows.times[seq - rows.base, KNOWN_AT])
             moved = moved_features(self.plan.layout, rows, lo, seq)
             horizon = int(probes.horizons[drifts[probe]])
             event = DriftEvent(self._key, learned, time if time > -np.inf else None, horizon, moved)
             self.plan.drift_events.append(event)
-            self.drift_events += 1
 
-    def widen(self) -> None:
-        super().widen()
-        self._work.clear()
-        for at, classes in enumerate(self.plan.class_counts):
-            history, columns = self._histories[at], max(classes or 1, 1)
-            beliefs = _grown(history.beliefs, *history.beliefs.shape[:2], columns)
-            self._histories[at] = history._replace(beliefs=beliefs)
-            if columns not in self.plan.shared:
-                self.plan.shared[columns] = _new_work(self.plan, columns)
-            self._work.append(self.plan.shared[columns])
+    def note_classes(self) -> None:
+        super().note_classes()
+        shared, self._work = self.plan.shared, []
+        for at in range(len(self.records)):
+            if (columns := max(len(self.classes.slots(at)), 1)) not in shared:
+                shared[columns] = _new_work(self.plan, columns)
+            self._work.append(shared[columns])
+
+    def move_classes(self, target: int, former: Array) -> None:
+        super().move_classes(target, former)
+        history = self._histories[target]
+        self._histories[target] = history._replace(beliefs=select_slots(history.beliefs, former))
+
+    def drop_class(self, target: int, slot: int) -> None:
+        super().drop_class(target, slot)
+        beliefs, losses, _ = self._histories[target]
+        beliefs[:, :, slot] = 0.0
+        # What is left of the base rate rests on the other classes' labels alone.
+        left = beliefs[:, BASE_RATE].sum(axis=1)
+        beliefs[:, BASE_RATE] /= np.where(left > 0, left, 1.0)[:, None]
+        losses[:, SEEN] *= left
 
     def settle(self, samples: int, next_cut: int) -> bool:
         slots = slots_for(next_cut)
@@ -149,7 +162,6 @@ class Adaptive(Estimator):
             "histories": [[part.copy() for part in each] for each in self._histories],
             "skills": [[part.copy() for part in each] for each in self._skills],
             "metric": self._metric.state(),
-            "drift_events": self.drift_events,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -157,4 +169,3 @@ class Adaptive(Estimator):
         self._histories = [History._make(map(np.array, each)) for each in state["histories"]]
         self._skills = [Skills._make(map(np.array, each)) for each in state["skills"]]
         self._metric.restore(state["metric"])
-        self.drift_events = state["drift_events"]

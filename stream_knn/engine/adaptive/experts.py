@@ -10,6 +10,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.batch import Array
+from stream_knn.engine.level import WILD
 from stream_knn.engine.verdict import brier
 from stream_knn.index.probes import NONE
 from stream_knn.index.window import Rows
@@ -38,6 +39,21 @@ def gather_labels(rows: Rows, seqs: Array, target: int, labels: Array) -> None:
             labels[horizon, place] = (
                 rows.labels[np.uint64(seq - rows.base), target] if known else np.nan
             )
+
+
+@inner
+def drop_wild(labels: Array, center: float, spread: float) -> None:
+    """In each horizon, leave out the wild numbers, unless they are most or the nearest two."""
+    limit = WILD * spread
+    for horizon in range(len(labels)):
+        row, count, wild = labels[horizon], 0, 0
+        for label in row:
+            count += label == label
+            wild += abs(label - center) > limit
+        are_nearest = abs(row[0] - center) > limit and abs(row[1] - center) > limit
+        if 0 < 2 * wild <= count and not are_nearest:
+            for place in range(len(row)):
+                row[place] = np.nan if abs(row[place] - center) > limit else row[place]
 
 
 @inner

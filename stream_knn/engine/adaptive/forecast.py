@@ -96,11 +96,13 @@ def blend_figures(
     # The blend earns its say: until it has seen some labels, the neighbors' vote stands.
     overruled = 1 / (1 + math.exp(2 * (OVERRULE - losses[LEAD])))
     overruled = max(overruled, 1 / (1 + (losses[SEEN] / 20) ** 2))
+    if not (is_class or losses[SPREAD]):  # it has no unit to weigh the evidence in
+        overruled = 1.0
     agile, steady = max(fit[COEFFICIENTS, AGILE], 0.01), max(fit[COEFFICIENTS, STEADY], 0.01)
     steadiness = (1 - overruled) * steady / (agile + steady)
     for column in range(len(blended)):
         vote = rows[AGILE_VOTE, column]
-        rows[FINAL, column] = blended[column] + overruled * (vote - blended[column])
+        rows[FINAL, column] = vote + (1 - overruled) * (blended[column] - vote)
         rows[OWN_VOTE, column] = vote + steadiness * (rows[STEADY_VOTE, column] - vote)
     for horizon in range(horizons):
         share = (horizon >= first) / (horizons - first)

@@ -7,6 +7,7 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.engine.adaptive.blend import (
+    AGILE,
     STEADY,
     TREND,
     refit,
@@ -34,10 +35,7 @@ from stream_knn.engine.adaptive.memory import (
 )
 from stream_knn.engine.adaptive.metric import Gradient, add_gradient
 from stream_knn.engine.adaptive.trend import descend, evaluate
-from stream_knn.engine.verdict import (
-    MIN_ERRORS,
-    OUTLIER,
-)
+from stream_knn.engine.level import NEWEST, OUTLIER, TINY, WILD, Level, clip, is_off
 from stream_knn.features.geometry import Geometry
 from stream_knn.index.probes import TEACHES, Probes
 from stream_knn.index.table import mix
@@ -45,7 +43,7 @@ from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, inner
 
 LEVEL_MEMORY: Final = 200
-WILD: Final = 100.0  # spreads
+SPREAD_MEMORY: Final = 2000
 MAX_SEEN: Final = 1e6
 MAX_RESIDUAL: Final = 3.0  # spreads
 DRAWS: Final = 2  # the horizons that each label teaches the distance at
@@ -71,7 +69,7 @@ def learn_trend(
     truth: float,
     work: Work,
 ) -> None:
-    """Move the trend, the level and the base rate toward a label."""
+    """Move the trend and its level toward a label."""
     beliefs, losses = history.beliefs[NOW], history.losses[NOW]
     terms, sizes = work.lines[0, :count], work.lines[1, :count]
     line, residual = work.rows[TREND], work.rows[RESIDUAL]
@@ -91,16 +89,31 @@ def learn_trend(
         softmax(line)
     _residual(line, is_class, truth, losses[SPREAD], residual)
     descend(beliefs[WEIGHTS:], squares, scalars, terms, sizes, residual)
+
+
+@inner
+def learn_base_rate(history: History, truth: float) -> None:
+    rates, losses = history.beliefs[NOW, BASE_RATE], history.losses[NOW]
     losses[SEEN] = min(losses[SEEN] + 1, MAX_SEEN)
     step = 1 / min(losses[SEEN], BASE_MEMORY)
-    for column in range(len(line)):
-        surprise = ((column == truth) if is_class else truth) - beliefs[BASE_RATE, column]
-        if not is_class and losses[SEEN] > 1:
-            if losses[SPREAD] and losses[SEEN] > MIN_ERRORS:
-                limit = OUTLIER * losses[SPREAD]
-                surprise = min(max(surprise, -limit), limit)
-            losses[SPREAD] += (abs(surprise) - losses[SPREAD]) * max(step, 1 / 2000)
-        beliefs[BASE_RATE, column] += step * surprise
+    for column in range(len(rates)):
+        rates[column] += step * ((column == truth) - rates[column])
+
+
+@inner
+def learn_mean(history: History, truth: float, level: Level, spike: float) -> None:
+    """Move a number's mean and spread toward a label, or begin them again from `level`."""
+    mean, losses = history.beliefs[NOW, BASE_RATE], history.losses[NOW]
+    losses[SEEN] = min(losses[SEEN] + 1, MAX_SEEN)
+    if is_off(losses[SPREAD], losses[SEEN], level) and (level.spread or not spike):
+        mean[0], losses[SPREAD] = level.center, level.spread
+        losses[SEEN] = min(losses[SEEN], NEWEST)
+        return
+    step = 1 / min(losses[SEEN], BASE_MEMORY)
+    surprise = clip(truth - mean[0], OUTLIER * max(losses[SPREAD], spike))
+    mean[0] += step * surprise
+    losses[SPREAD] += (abs(surprise) - losses[SPREAD]) * max(step, 1 / SPREAD_MEMORY)
+    losses[SPREAD] *= losses[SPREAD] > TINY
 
 
 @inner
@@ -123,7 +136,8 @@ def learn_mixes(
     lead -= loss_of(rows[AGILE_VOTE], is_class, truth, error)
     losses[LEAD] = DISCOUNT * losses[LEAD] + lead / (1 + lag * (1 - DISCOUNT))
     # A class that is new, or a wild label among the neighbors, says nothing about the blend.
-    if rows[LOG_BASE, int(truth)] > -np.inf if is_class else abs(rows[STEADY, 0]) < WILD:
+    is_tame = max(abs(rows[STEADY, 0]), abs(rows[AGILE, 0])) < WILD
+    if rows[LOG_BASE, int(truth)] > -np.inf if is_class else is_tame:
         _residual(rows[BLENDED], is_class, truth, history.losses[slot, SPREAD], residual)
         refit(fit, rows, rows[BLENDED, : len(residual) * is_class], residual, lag, work.square)
 

@@ -9,6 +9,7 @@ from stream_knn.engine.adaptive.blend import TREND
 from stream_knn.engine.adaptive.drift import watch_horizons
 from stream_knn.engine.adaptive.experts import (
     cast_votes,
+    drop_wild,
     first_steady,
     gather_labels,
     mix_agile,
@@ -23,9 +24,16 @@ from stream_knn.engine.adaptive.forecast import (
     weigh_evidence,
 )
 from stream_knn.engine.adaptive.history import NOW, History, save_before, slot_as_of
-from stream_knn.engine.adaptive.lessons import learn_distance, learn_mixes, learn_trend
+from stream_knn.engine.adaptive.lessons import (
+    learn_base_rate,
+    learn_distance,
+    learn_mean,
+    learn_mixes,
+    learn_trend,
+)
 from stream_knn.engine.adaptive.memory import (
     AGILE_VOTE,
+    BASE_RATE,
     FINAL,
     LAG,
     LEAD,
@@ -41,20 +49,27 @@ from stream_knn.engine.adaptive.metric import Gradient
 from stream_knn.engine.adaptive.strays import FALLBACK, note_closeness, strayness
 from stream_knn.engine.adaptive.trend import evaluate, list_terms
 from stream_knn.engine.answers import Sheet
+from stream_knn.engine.conformal import (
+    check_level,
+    confine,
+    limits_of,
+    score_number,
+    unit_of,
+    usual_error,
+    write_number,
+)
 from stream_knn.engine.events import copy_row
+from stream_knn.engine.level import clip
 from stream_knn.engine.verdict import (
     BAND,
     BASELINE_LOSS,
     ERROR,
     MIDDLE,
+    SPIKE,
     Record,
     Rule,
     decide,
-    floor_of,
     score_class,
-    score_number,
-    unit_of,
-    write_interval,
     write_shares,
 )
 from stream_knn.features.geometry import Geometry
@@ -97,8 +112,10 @@ def step_all(
         slot = slot_as_of(history, plan[UNTIL])
         lag = history.losses[NOW, LAG]
         gather_labels(rows, probes.seqs[probe], rule.target, labels)
-        if not is_class:
-            trim_extremes(labels, history.losses[slot, SPREAD])
+        if not is_class and history.losses[NOW, SEEN]:
+            spread = max(history.losses[NOW, SPREAD], record.figures[SPIKE])
+            drop_wild(labels, history.beliefs[NOW, BASE_RATE, 0], spread)
+            trim_extremes(labels, history.losses[slot, SPREAD] or spread)
         if not cast_votes(labels, is_class, work.votes):
             if answer != NONE:
                 figures[answer], sheet.flags[answer, TOO_FEW] = np.nan, True
@@ -119,19 +136,23 @@ def step_all(
             share = strayness(skills.closeness, probes.distances[probe], loss, baseline_loss)
             fall_back(work, share, history.losses[slot, SEEN])
 
-        value, unit, band = final[0], 0.0, history.losses[slot, LEAD - BAND : LEAD]
+        value, deviation, limits = final[0], 0.0, (0.0, 0.0)
+        band = history.losses[slot, LEAD - BAND : LEAD]
         if not is_class:
-            unit = unit_of(band, value, neighbors_deviation(labels, by_horizon, value))
-            value = max(value + unit * band[MIDDLE], floor_of(band))
+            deviation = neighbors_deviation(labels, by_horizon, value)
+            limits = limits_of(record, labels[-1])
+            # A median lies within one mean deviation of any center.
+            to_median = clip(unit_of(band[ERROR], value, deviation) * band[MIDDLE], deviation)
+            value = confine(value + to_median, limits)
         if answer != NONE:
             out = figures[answer]
             if is_class:
                 out[VALUE] = decide(rule, record.rates, final, labels[-1, :1])
                 write_shares(final, known, plan[TICK], out[1:])
-                write_shares(own, known, plan[TICK], out[1 + len(own) :])
+                write_shares(own, known, plan[TICK], out[2:])
             else:
                 out[VALUE], out[VOTE] = value, own[0]
-                write_interval(band, final[0], unit, out)
+                write_number(band, final[0], deviation, limits, out)
             if rule.target == 0:
                 size = sheet.counts[answer, SIZE]
                 sheet.counts[answer, HORIZON] = effective_horizon(probes.horizons, by_horizon, size)
@@ -140,7 +161,7 @@ def step_all(
 
         seq = plan[TEACHES]
         save_before(history, seq)
-        error, seen = band[ERROR], history.losses[NOW, SEEN]
+        error, seen = usual_error(record, band), history.losses[NOW, SEEN]
         history.losses[NOW, LAG] += (seq - plan[UNTIL] - lag) / min(seen + 1, LAG_MEMORY)
         note_closeness(skills.closeness, probes.distances[probe], seen)
         learn_mixes(history, slot, skills.fit, is_class, truth, error, lag, work)
@@ -154,10 +175,13 @@ def step_all(
                 learn_distance(
                     geometry, gradient, rows, probes, probe, is_class, truth, spread, work
                 )
+        learn_trend(history, skills.squares, len(basis[0]), terms, is_class, truth, work)
         if is_class:
             score_class(record, final, int(truth))
+            learn_base_rate(history, truth)
         else:
-            score_number(rule, record, band, lag, final[0], unit, value, truth)
+            level = check_level(rows, plan, rule.target, record, truth, work.labels[-1])
+            score_number(rule, record, band, lag, final[0], deviation, value, truth)
             copy_row(record.band, history.losses[NOW, LEAD - BAND : LEAD])
-        learn_trend(history, skills.squares, len(basis[0]), terms, is_class, truth, work)
+            learn_mean(history, truth, level, record.figures[SPIKE])
     return drifts

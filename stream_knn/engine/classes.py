@@ -1,0 +1,159 @@
+"""One model's classes: those of the samples in its window, and no others.
+
+Each class of a target has a slot, which is its column in all that is learned and the label that its
+samples store. A class takes a slot with its first sample, and gives it up with its last.
+"""
+
+from typing import Any, Final
+
+import numpy as np
+
+from stream_knn.batch import Array, category_code
+from stream_knn.config import Target
+from stream_knn.index.probes import NONE
+from stream_knn.index.window import ALIVE
+from stream_knn.kernel import inline
+from stream_knn.prediction import ClassNames
+
+MAX_CLASSES: Final = 1000
+# Adding slots copies all that was learned, so beyond this many they are added by half at a time.
+_FEW_SLOTS: Final = 16
+
+# Planes of `Classes.table`, which is int64 [3, targets, slots].
+DEBUT: Final = 0  # the tick at which the class was first learned; ALIVE for a free slot
+CODE: Final = 1  # its `category_code`; NONE for a free slot
+MEMBERS: Final = 2  # its live samples; NONE throughout for a target whose labels are not text
+
+
+def first_slots(target: Target) -> int:
+    """The slots that a target begins with. Both classes of a deadline are known from the start."""
+    return {"deadline": 2, "class": 1}.get(target.kind, 0)
+
+
+class Classes:
+    def __init__(self, targets: list[Target]) -> None:
+        self._is_text = [target.kind == "class" for target in targets]
+        self.names: list[ClassNames | None] = [
+            ClassNames(("0", "1") if target.kind == "deadline" else (None,) * first_slots(target))
+            if target.is_class
+            else None
+            for target in targets
+        ]
+        """The name in each slot of each target. The list is replaced, never changed."""
+        self._allocate()
+
+    def _allocate(self) -> None:
+        """Make a table that fits `names`, with no debuts and no members."""
+        slots = max(1 if each is None else len(each.slots) for each in self.names)
+        self.table = table = np.zeros((MEMBERS + 1, len(self.names), slots), np.int64)
+        table[CODE] = NONE
+        for target, names in enumerate(self.names):
+            if names is None or not self._is_text[target]:
+                table[MEMBERS, target] = NONE
+                continue
+            table[DEBUT, target] = ALIVE
+            for slot, name in enumerate(names.slots):
+                table[CODE, target, slot] = NONE if name is None else category_code(name)
+        self.debuts = table[DEBUT]
+
+    def slots(self, target: int) -> tuple[str | None, ...]:
+        names = self.names[target]
+        return () if names is None else names.slots
+
+    def lacking(self, codes: Array) -> list[int]:
+        """The targets for which an event with these labels brings a new class."""
+        return [
+            target
+            for target, code in enumerate(codes.tolist())
+            if self._is_text[target] and code == code and int(code) not in self.table[CODE, target]
+        ]
+
+    def is_full(self, target: int) -> bool:
+        return len(slots := self.slots(target)) >= MAX_CLASSES and None not in slots
+
+    def add(self, target: int, name: str) -> None:
+        slot = self.slots(target).index(None)
+        self._name(target, slot, name)
+        self.table[CODE, target, slot] = category_code(name)
+
+    def take_vacated(self) -> list[tuple[int, int]]:
+        """Free the slots whose classes have no sample left, and list their targets and slots."""
+        vacated = np.argwhere((self.table[MEMBERS] == 0) & (self.table[CODE] != NONE)).tolist()
+        for target, slot in vacated:
+            self._name(target, slot, None)
+            self.table[:, target, slot] = ALIVE, NONE, 0
+        return [(target, slot) for target, slot in vacated]
+
+    def _name(self, target: int, slot: int, name: str | None) -> None:
+        slots = self.slots(target)
+        self._replace(target, (*slots[:slot], name, *slots[slot + 1 :]))
+
+    def _replace(self, target: int, slots: tuple[str | None, ...]) -> None:
+        self.names = [*self.names[:target], ClassNames(slots), *self.names[target + 1 :]]
+
+    def resize(self, target: int, spare: int) -> Array | None:
+        """Add slots until `spare` are free, or drop the free ones if they are most.
+
+        Returns the former slot of each slot, with NONE for a new one; None if nothing moved.
+        """
+        slots = self.slots(target)
+        used = [slot for slot, name in enumerate(slots) if name is not None]
+        needed = max(len(used) + spare, 1)
+        if needed <= len(slots) <= 3 * needed:
+            return None
+        wanted = needed if needed <= _FEW_SLOTS else min(needed + needed // 2, MAX_CLASSES)
+        old, former = self.table, np.array(used + [NONE] * (wanted - len(used)))
+        self._replace(target, (*(slots[slot] for slot in used), *[None] * (wanted - len(used))))
+        self._allocate()
+        for each in range(len(self.names)):
+            kept = used if each == target else range(len(self.slots(each)))
+            self.table[:, each, : len(kept)] = old[:, each, kept]
+        return former
+
+    def state(self) -> dict[str, Any]:
+        names = [list(self.slots(at)) if text else None for at, text in enumerate(self._is_text)]
+        return {"names": names, "debuts": self.debuts.copy()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """The members are left to be counted."""
+        for target, slots in enumerate(state["names"]):
+            if slots is not None:
+                self._replace(target, tuple(slots))
+        self._allocate()
+        self.debuts[:] = state["debuts"]
+
+
+def select_slots(array: Array, former: Array) -> Array:
+    """An array with a last axis of slots, after `Classes.resize`. New slots hold zeros."""
+    kept = former[former != NONE]
+    moved = np.zeros((*array.shape[:-1], len(former)), array.dtype)
+    moved[..., : len(kept)] = array[..., kept]
+    return moved
+
+
+@inline
+def find_slots(table: Array, given: Array, labels: Array) -> bool:
+    """Copy an event's labels, with a slot in place of each class. False if a class has none."""
+    for target in range(len(labels)):
+        labels[target] = label = given[target]
+        if label == label and table[MEMBERS, target, 0] != NONE:
+            slot = 0
+            while slot < table.shape[2] and table[CODE, target, slot] != label:
+                slot += 1
+            if slot == table.shape[2]:
+                return False
+            labels[target] = slot
+    return True
+
+
+@inline
+def count_members(table: Array, labels: Array, change: int, tick: int) -> bool:
+    """Count a sample in (`change` 1) or out (-1). True if that left a class with none."""
+    is_vacated = False
+    for target in range(len(labels)):
+        if labels[target] == labels[target] and table[MEMBERS, target, 0] != NONE:
+            slot = int(labels[target])
+            table[MEMBERS, target, slot] += change
+            table[DEBUT, target, slot] = min(table[DEBUT, target, slot], tick)
+            is_vacated |= table[MEMBERS, target, slot] == 0
+    return is_vacated

@@ -1,0 +1,96 @@
+"""A model for each value of `fields.key`.
+
+A key's model begins with its first sample, and goes when its last is forgotten. Queries begin none,
+so junk keys among them take no place from real ones.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stream_knn.batch import FORGET, SAMPLE, Array
+from stream_knn.engine.answers import Answers
+from stream_knn.engine.books import COUNTS
+from stream_knn.engine.directory import Directory
+from stream_knn.engine.events import LABEL_CLOCK, MODEL, ROLE, ROW, Events
+from stream_knn.engine.learner import Learner
+from stream_knn.engine.plan import Plan
+from stream_knn.index.window import KEY
+
+
+class KeyedModels:
+    def __init__(self, plan: Plan, blank: Learner) -> None:
+        """`blank` stays empty, and answers for the keys that have no model."""
+        self._plan, self._blank = plan, blank
+        self.learners: dict[int, Learner] = {}
+        """By the number of the key."""
+        self._directory = Directory(self._live_keys)
+        self._next_expiry = -np.inf
+        """No model's samples are all too old before the labels' clock reads this."""
+
+    def process(self, events: Events, ids: Array, answers: Answers) -> None:
+        """Hand each event to its model. Only as many of the events count as there are ids."""
+        marks, limit, start = events.marks[: len(ids)], self._plan.config.model.max_keys, 0
+        samples = (marks[:, ROLE] == SAMPLE).nonzero()[0]
+        numbers = marks[samples, MODEL].tolist()
+        if len(self.learners) + len(set(numbers).difference(self.learners)) > limit:
+            # Whether a key finds room depends on the events before it.
+            for at, number in zip(samples.tolist(), numbers, strict=True):
+                if number in self.learners and not self._may_go(marks[start:at]):
+                    continue
+                self._dispatch(events, ids, start, at, answers)
+                start = at
+                if number not in self.learners and not self._has_room(
+                    events.times[at, LABEL_CLOCK]
+                ):
+                    cause = (
+                        f"{self._plan.config.fields.key}: a new key, past model.max_keys = {limit}"
+                    )
+                    answers.refuse(marks.item(at, ROW), cause)
+                    start += 1
+                elif number not in self.learners:
+                    self._dispatch(events, ids, at, start := at + 1, answers)
+        self._dispatch(events, ids, start, len(ids), answers)
+
+    @staticmethod
+    def _may_go(marks: Array) -> bool:
+        """Whether these events may have ended a model."""
+        return bool(len(marks)) and marks[:, ROLE].max() == FORGET
+
+    def _has_room(self, clock: float) -> bool:
+        """A key that has gone quiet evicts nothing itself, so at the limit it is looked at here."""
+        limit = self._plan.config.model.max_keys
+        if len(self.learners) >= limit and clock > self._next_expiry:
+            expiries = {number: each.expiry for number, each in self.learners.items()}
+            for number in [number for number, expiry in expiries.items() if expiry < clock]:
+                self.retire(number)
+            # A model that begins later expires no sooner than one that began now.
+            latest = clock + (self._plan.config.window.max_age or np.inf)
+            self._next_expiry = min([latest, *(expiries[number] for number in self.learners)])
+        return len(self.learners) < limit
+
+    def _dispatch(
+        self, events: Events, ids: Array, start: int, stop: int, answers: Answers
+    ) -> None:
+        if start == stop:
+            return
+        rows, runs = self._directory.route(events.marks[start:stop])
+        if start:
+            rows += start
+        events, ids = events.take(rows), ids[rows]
+        for number, first, last in runs:
+            learner = self.learners.get(number)
+            if learner is None and SAMPLE in events.marks[first:last, ROLE]:
+                key = self._plan.names.key_texts[number]
+                learner = self.learners[number] = Learner(self._plan, key)
+            (learner or self._blank).process(events, ids, first, last, answers)
+            if learner is not None and not learner.window.hi:
+                self.retire(number)
+
+    def retire(self, number: int) -> None:
+        """Drop a key's model, and keep its counts."""
+        self._plan.retired += self.learners.pop(number).tally[COUNTS]
+
+    def _live_keys(self) -> Iterator[tuple[int, Array]]:
+        for number, each in self.learners.items():
+            yield number, each.window.rows.stamps[each.window.live_rows(), KEY]
