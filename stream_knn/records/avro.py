@@ -31,6 +31,9 @@ _TIMEOUT_SECONDS: Final = 5
 _CACHED_SCHEMAS: Final = 1024
 # The registry's own code for an unknown id. Any other 404 means a wrong URL, not a bad message.
 _NO_SUCH_SCHEMA: Final = 40403
+# For a higher id the registry gives a plain 404, which would pass for an outage.
+_LAST_SCHEMA_ID: Final = 2**31 - 1
+_UNKNOWN_SCHEMA: Final = "its schema is not in the registry"
 _INCOMPATIBLE: Final = (409, 422)
 
 
@@ -52,7 +55,7 @@ class _Registry:
             yield self._client
         except SchemaRegistryError as error:
             if error.error_code == _NO_SUCH_SCHEMA:
-                raise ValueError("its schema is not in the registry") from None
+                raise ValueError(_UNKNOWN_SCHEMA) from None
             if error.http_status_code in _INCOMPATIBLE:
                 raise ConfigError(f"the schema registry refused a schema: {error}") from None
             raise RegistryUnavailable(
@@ -72,7 +75,9 @@ class AvroDecoder:
     def decode(self, message: bytes) -> Any:
         if len(message) < _FRAME.size or message[0]:
             raise ValueError("it does not start with a zero byte and a schema's id")
-        schema = self._schema(_FRAME.unpack_from(message)[1])
+        if (number := _FRAME.unpack_from(message)[1]) > _LAST_SCHEMA_ID:
+            raise ValueError(_UNKNOWN_SCHEMA)
+        schema = self._schema(number)
         body = io.BytesIO(message[_FRAME.size :])
         try:
             record = fastavro.schemaless_reader(body, schema)
@@ -119,6 +124,10 @@ class AvroEncoder:
         message.write(self._frame)
         fastavro.schemaless_writer(message, self._parsed, _nest(record) if self._nests else record)
         return message.getvalue()
+
+    def read_back(self, message: bytes) -> Any:
+        """Decode a message that has this encoder's schema."""
+        return fastavro.schemaless_reader(io.BytesIO(message[_FRAME.size :]), self._parsed)
 
 
 def _topic_schema(config: Config, topic: str) -> Any:

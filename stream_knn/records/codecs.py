@@ -38,6 +38,15 @@ def decoder(config: Config) -> Callable[[bytes], Any]:
     return decode_json if config.kafka.format == "json" else msgspec.msgpack.decode
 
 
+def reply_decoder(config: Config) -> Callable[[bytes], Any]:
+    """Decodes what `encoder` wrote for the predictions topic, with no call to a registry."""
+    if config.kafka.format == "avro":
+        from stream_knn.records.avro import AvroEncoder
+
+        return AvroEncoder(config, "predictions").read_back
+    return decoder(config)
+
+
 def decode_json(message: bytes | str) -> Any:
     """JSON, with the NaN that Python's producers write for a missing number."""
     try:
@@ -46,21 +55,27 @@ def decode_json(message: bytes | str) -> Any:
         return json.loads(message)
 
 
-def decode_record(decode: Callable[[Any], Any], message: bytes | str, name: str) -> dict[str, Any]:
-    """Decode a message in the format called `name` to a map, or raise ValueError with the cause."""
+def decode_record(
+    decode: Callable[[Any], Any], message: bytes | str, name: str
+) -> dict[str, Any] | None:
+    """Decode a message in the format called `name` to a map, or to None if it spells null.
+
+    Raises ValueError with the cause.
+    """
     if len(message) > MAX_MESSAGE_BYTES:
         raise ValueError(
             f"the record has {len(message):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}"
         )
     try:
-        return require_map(decode(message))
+        return as_record(decode(message))
     except RecursionError:
         raise ValueError("the record is nested too deeply") from None
     except UNDECODABLE as error:
         raise ValueError(f"not a {name} record: {str(error)[:200]}") from None
 
 
-def require_map(record: Any) -> dict[str, Any]:
-    if not isinstance(record, dict):
+def as_record(record: Any) -> dict[str, Any] | None:
+    """A map of fields, or None for a tombstone."""
+    if record is not None and not isinstance(record, dict):
         raise ValueError(f"expected a map of fields, got {type(record).__name__}")
     return record

@@ -295,7 +295,8 @@ def _read_column(
         read = np.where(ahead, nan, read)
     if not reading.lenient:
         for row, cause in causes.items():
-            if roles[row] in reading.used:
+            # A forget needs only its id, and no flaw in its times may keep an item alive.
+            if roles[row] in reading.used and (roles[row] != FORGET or FORGET in reading.needed):
                 faults.setdefault(row, f"{reading.field}: {cause}")
     if reading.needed and np.count_nonzero(blank := is_blank(read)):
         for row in np.flatnonzero(blank & np.isin(roles, list(reading.needed))).tolist():

@@ -9,13 +9,13 @@ import numpy as np
 
 from stream_knn.batch import FORGET, QUERY, Array, Batch
 from stream_knn.config import Config
-from stream_knn.records import debezium
+from stream_knn.records import connect, debezium
 from stream_knn.records.batches import name_unnamed
 from stream_knn.records.codecs import (
     MAX_MESSAGE_BYTES,
     UNDECODABLE,
     RegistryUnavailable,
-    decode_json,
+    as_record,
     decode_record,
     decoder,
     encoder,
@@ -23,6 +23,7 @@ from stream_knn.records.codecs import (
 from stream_knn.records.filters import SKIP, Filters
 from stream_knn.records.layout import ID, MAX_AHEAD, Layout
 from stream_knn.records.paths import lookup
+from stream_knn.records.tombstones import KeyReader
 from stream_knn.records.values import Column, Faults
 
 __all__ = ["Decoded", "MessageReader", "RegistryUnavailable", "Rejected", "decoder", "encoder"]
@@ -30,6 +31,8 @@ __all__ = ["Decoded", "MessageReader", "RegistryUnavailable", "Rejected", "decod
 _FORMAT_NAMES: Final = {"json": "JSON", "msgpack": "MessagePack", "avro": "Avro"}
 # A NumPy call for each field costs about as much as reading this many messages one by one.
 _FEW: Final = 12
+
+Row = tuple[Any, ...]
 
 
 class Rejected(NamedTuple):
@@ -43,8 +46,9 @@ class Decoded(NamedTuple):
     batch: Batch
     """The usable messages, in order."""
     positions: Array
-    """int64: the message behind each row of the batch."""
+    """int64: the message behind each row of the batch. A key that names two ids has two rows."""
     rejected: list[Rejected]
+    """A tombstone whose key is in doubt is here, and may have a row as well."""
     skipped: int
     """The messages that matched no filter."""
 
@@ -59,8 +63,10 @@ class MessageReader:
         # The keys to take from each message: whole dotted paths, and their first steps.
         heads = [field.partition(".")[0] for field in self._fields]
         self._keys = list(dict.fromkeys(self._fields + heads))
-        self._absent = (None,) * len(self._keys)
+        self._absent: Row = (None,) * len(self._keys)
+        self._unwraps = not connect.is_named_in(self._fields)
         self._decode = decoder(config)
+        self._key_reader = KeyReader(config, self._id_field, self._decode)
         self._decode_struct = None if self._changes else _struct_decoder(config, self._keys)
 
     def read(
@@ -77,23 +83,32 @@ class MessageReader:
         Raises `RegistryUnavailable` if an Avro schema cannot be fetched for now.
         """
         undecoded: Faults = {}
-        columns = self._columns(self._rows(values, undecoded))
+        rows, tombstones = self._rows(values, undecoded)
+        columns = self._columns(rows)
         assigned = self._filters.assign(columns, len(values), roles)
         if self._changes:
             keyed = self._config.fields.key is not None
             debezium.adjust_roles(assigned, columns[debezium.OPERATION], keyed)
-        elif None in values:
-            assigned[[value is None for value in values]] = SKIP if roles == {QUERY} else FORGET
+        elif tombstones:
+            assigned[tombstones] = SKIP if roles == {QUERY} else FORGET
         if undecoded:
             assigned[list(undecoded)] = SKIP
-        self._take_ids_from_keys(columns, key_of, assigned)
+        doubts: Faults = {}
+        forgets = np.count_nonzero(assigned == FORGET)
+        second_ids = self._take_ids_from_keys(columns, key_of, assigned, doubts) if forgets else {}
         # A timestamp that is absent, or itself in the future, gives way to the wall clock.
         stamps = np.where((timestamps >= 0) & (timestamps <= now + MAX_AHEAD), timestamps, now)
         convert = self._layout.convert_few if len(values) <= _FEW else self._layout.convert
         batch, faults = convert(columns, assigned, np.minimum(stamps, now), stamps)
+        if forgets:
+            debezium.clear_false_times(
+                batch, columns[debezium.OPERATION] if self._changes else None
+            )
         rejected = [
-            Rejected(at, cause, batch.ids[at], bool(assigned[at] == QUERY) or roles == {QUERY})
-            for at, cause in sorted((faults | undecoded).items())
+            Rejected(at, cause, None, False)
+            if at in doubts
+            else Rejected(at, cause, batch.ids[at], bool(assigned[at] == QUERY) or roles == {QUERY})
+            for at, cause in sorted((faults | undecoded | doubts).items())
         ]
         name_unnamed(batch, default_id)
         if faults:
@@ -101,38 +116,57 @@ class MessageReader:
         positions = (assigned != SKIP).nonzero()[0]
         if len(positions) < len(values):
             batch = batch.take(positions)
-        return Decoded(batch, positions, rejected, len(values) - len(positions) - len(rejected))
+        dead = sum(bool(assigned[each.position] == SKIP) for each in rejected)
+        skipped = len(values) - len(positions) - dead
+        if second_ids:
+            batch, positions = _with_second_ids(batch, positions, second_ids)
+        return Decoded(batch, positions, rejected, skipped)
 
-    def _rows(self, values: Sequence[bytes | None], faults: Faults) -> list[tuple[Any, ...]]:
-        """For each message, its values at `_keys`."""
-        rows = []
+    def _rows(self, values: Sequence[bytes | None], faults: Faults) -> tuple[list[Row], list[int]]:
+        """For each message, its values at `_keys`; and the positions of the tombstones."""
+        rows, tombstones = self._plain_rows(values), []
+        # Only a message that showed none of its fields can be anything but a plain record.
+        if self._absent in rows:
+            for position in [at for at, row in enumerate(rows) if row == self._absent]:
+                try:
+                    record = self._record(values[position])
+                except ValueError as error:
+                    faults[position] = str(error)
+                    continue
+                if record is None:
+                    tombstones.append(position)
+                    record = debezium.TOMBSTONE if self._changes else {}
+                rows[position] = tuple(map(record.get, self._keys))
+        return rows, tombstones
+
+    def _plain_rows(self, values: Sequence[bytes | None]) -> list[Row]:
+        """The quick way to `_rows`, which leaves `_absent` for each message that it cannot read."""
         decode, astuple = self._decode_struct, msgspec.structs.astuple
+        rows = [self._absent] * len(values)
+        if decode is None:
+            return rows
         sound: Sequence[Any] = values  # A tombstone raises TypeError.
         with suppress(*UNDECODABLE):
-            if decode is not None and max(map(len, sound)) <= MAX_MESSAGE_BYTES:
+            if max(map(len, sound)) <= MAX_MESSAGE_BYTES:
                 return [astuple(decode(value)) for value in sound]
         for position, value in enumerate(values):
-            if value is None:
-                rows.append(self._absent)
-                continue
-            if decode is not None and len(value) <= MAX_MESSAGE_BYTES:
+            if value is not None and len(value) <= MAX_MESSAGE_BYTES:
                 try:
-                    rows.append(astuple(decode(value)))
-                    continue
+                    rows[position] = astuple(decode(value))
                 except UNDECODABLE:
-                    pass
-            try:
-                record = decode_record(
-                    self._decode, value, _FORMAT_NAMES[self._config.kafka.format]
-                )
-                record = debezium.unwrap(record) if self._changes else record
-                rows.append(tuple(map(record.get, self._keys)))
-            except ValueError as error:
-                faults[position] = str(error)
-                rows.append(self._absent)
+                    continue
         return rows
 
-    def _columns(self, rows: list[tuple[Any, ...]]) -> dict[str, Column]:
+    def _record(self, value: bytes | None) -> dict[str, Any] | None:
+        """A whole message out of its envelope or wrapper; None for a tombstone."""
+        if value is None:
+            return None
+        record = decode_record(self._decode, value, _FORMAT_NAMES[self._config.kafka.format])
+        if record is not None and self._changes:
+            return debezium.unwrap(record)
+        return as_record(connect.unwrap(record)) if self._unwraps else record
+
+    def _columns(self, rows: list[Row]) -> dict[str, Column]:
         taken = dict(zip(self._keys, zip(*rows, strict=True), strict=False))
         columns: dict[str, Column] = {}
         for field in self._fields:
@@ -148,21 +182,40 @@ class MessageReader:
         return columns
 
     def _take_ids_from_keys(
-        self, columns: dict[str, Column], key_of: Callable[[int], bytes | None], roles: Array
-    ) -> None:
-        """Tombstones, and deletes that show no row, have their id only in the key."""
-        forgets = (roles == FORGET).nonzero()[0].tolist()
-        if forgets:
-            ids = columns[self._id_field] = list(columns.get(self._id_field, [None] * len(roles)))
-            for position in forgets:
-                if ids[position] is None and (key := key_of(position)) is not None:
-                    with suppress(*UNDECODABLE):
-                        ids[position] = self._key_id(key)
+        self,
+        columns: dict[str, Column],
+        key_of: Callable[[int], bytes | None],
+        roles: Array,
+        faults: Faults,
+    ) -> dict[int, str]:
+        """Tombstones, and deletes that show no row, have their id only in the key.
 
-    def _key_id(self, key: bytes) -> Any:
-        if self._config.kafka.format == "avro" and key.startswith(b"\0"):
-            return debezium.key_id(self._decode(key), self._id_field)
-        return debezium.key_id(decode_json(key), self._id_field) if self._changes else key.decode()
+        Returns the second id of each key that names two.
+        """
+        second_ids: dict[int, str] = {}
+        ids = columns[self._id_field] = list(columns.get(self._id_field, [None] * len(roles)))
+        for position in (roles == FORGET).nonzero()[0].tolist():
+            key = key_of(position)
+            # A delete has zero or empty text in each NOT NULL column outside the primary key.
+            if ids[position] is None or (self._changes and key and not ids[position]):
+                named, doubt = self._key_reader.read(key)
+                ids[position] = named[0] if named else None
+                if doubt:
+                    faults[position] = doubt
+                if not named:
+                    roles[position] = SKIP
+                elif len(named) > 1:
+                    second_ids[position] = named[1]
+        return second_ids
+
+
+def _with_second_ids(batch: Batch, positions: Array, ids: dict[int, str]) -> tuple[Batch, Array]:
+    """Repeat the forget of each of these messages, with its other id."""
+    rows = np.repeat(np.arange(len(batch)), 1 + np.isin(positions, list(ids)))
+    batch, positions = batch.take(rows), positions[rows]
+    for row in (np.flatnonzero(rows[1:] == rows[:-1]) + 1).tolist():
+        batch.ids[row] = ids[positions[row]]
+    return batch, positions
 
 
 def _struct_decoder(config: Config, keys: list[str]) -> Callable[[bytes], Any] | None:

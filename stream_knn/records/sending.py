@@ -8,14 +8,14 @@ from typing import Any, Final, NamedTuple
 import msgspec
 import numpy as np
 
-from stream_knn.batch import OUTCOME, QUERY, SAMPLE
+from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE
 from stream_knn.config import Config
 from stream_knn.records import debezium
 from stream_knn.records.batches import is_blank
 from stream_knn.records.files.reader import FileReader, Part
 from stream_knn.records.filters import Filters
-from stream_knn.records.layout import ID, Layout
-from stream_knn.records.order import event_keys
+from stream_knn.records.layout import ID, LABEL_TIME, TIME, Layout
+from stream_knn.records.order import EventOrder
 from stream_knn.records.sorting import Sorter
 from stream_knn.records.times import Calendar, Time
 from stream_knn.records.values import Category, Number, Rule, Vector, Words
@@ -51,30 +51,50 @@ class Outbox:
         self._reader = reader = FileReader(config, path, ROLES[topic])
         self._fields = sent_fields(reader.layout, reader.role)
         self._sorter, self.count = Sorter(), 0
+        self._forgotten: set[str] = set()
+        by_label = reader.role != QUERY and reader.label_timed
+        order = EventOrder(reader.timed or by_label)
         for part in reader:
-            batch = part.batch
-            if reader.role != QUERY and reader.label_timed:  # A forget may have neither time.
-                batch.time[np.isnan(batch.time)] = np.inf
-            timed = reader.timed or (reader.role != QUERY and reader.label_timed)
+            batch, forgets = part.batch, part.batch.roles == FORGET
             packed = np.fromiter(map(msgspec.msgpack.encode, self._outgoing(part)), object)
-            self._sorter.add([event_keys(batch, part.rows, timed), packed])
+            if by_label:  # A label with neither time goes last.
+                batch.time[np.isnan(batch.time) & ~forgets] = np.inf
+            self._sorter.add([order.keys(batch, part.rows), packed])
             self.count += len(batch)
+            if batch.keys is not None and reader.role == SAMPLE:
+                self._forgotten.update(batch.ids[forgets].tolist())
         self.rejections, self.skipped = reader.rejections, reader.skipped
 
     def __iter__(self) -> Iterator[list[Outgoing]]:
         decode = msgspec.msgpack.Decoder(Outgoing).decode
+        keys: dict[str, str] = {}
         for _, packed in self._sorter.sorted():
             for start in range(0, len(packed), _RECORDS_AT_ONCE):
-                yield list(map(decode, packed[start : start + _RECORDS_AT_ONCE]))
+                chunk = list(map(decode, packed[start : start + _RECORDS_AT_ONCE]))
+                yield self._with_keys(chunk, keys) if self._forgotten else chunk
+
+    def _with_keys(self, chunk: list[Outgoing], keys: dict[str, str]) -> list[Outgoing]:
+        """Give a forget the key of its sample, since only that key's shard can act on it."""
+        for at, each in enumerate(chunk):
+            if each.key is None:
+                chunk[at] = each._replace(key=keys.get(each.id))
+            elif each.id in self._forgotten:
+                keys[each.id] = each.key
+        return chunk
 
     def _outgoing(self, part: Part) -> Iterator[Outgoing]:
+        batch, readings = part.batch, self._reader.layout.readings
         columns = {
             field: _plain(rule, part.chunk.columns[field], part.positions)
             for field, rule in self._fields.items()
             if field in part.chunk.columns
         }
-        ids = columns[self._reader.layout.readings[ID].field] = part.batch.ids.tolist()
-        keys = [None] * len(ids) if part.batch.keys is None else part.batch.keys.tolist()
+        for reading, times in ((TIME, batch.time), (LABEL_TIME, batch.label_time)):
+            if column := columns.get(readings[reading].field):
+                for at in np.flatnonzero((batch.roles == FORGET) & np.isnan(times)).tolist():
+                    column[at] = None  # The file has a time here that the reader found false.
+        ids = columns[readings[ID].field] = batch.ids.tolist()
+        keys = [None] * len(ids) if batch.keys is None else batch.keys.tolist()
         changes = self._reader.config.kafka.envelope == "debezium"
         for name, key, *values in zip(ids, keys, *columns.values(), strict=True):
             record = {

@@ -129,3 +129,17 @@ async def test_odd_keys_and_text_stop_nothing(service):
     async with line.worker():
         (answer,) = await line.answers(["good"])
     assert "error" not in answer and line.count("dead_letters") >= len(odd)
+
+
+async def test_a_tombstone_erases_its_item_or_is_a_dead_letter_whatever_its_key(service):
+    line = service(LINE)
+    names = ["1", "2", "3", "4", "5", "kept", '{"odd":1}', "8 chars."]
+    keys = [b'"1"', b'{"id":2}', b'{"schema":null,"payload":3}', b"Struct{id=4}"]
+    keys += [(5).to_bytes(8), b'{"order":"kept"}', b'{"odd":1}', b"8 chars.", None]
+    line.send("samples", [{"id": name, "x": 1, "y": "a"} for name in names])
+    line.send("samples", [(key, None) for key in keys])
+    async with line.worker():
+        assert window(await line.ask({"x": 0})) == {"kept": "a"}
+        await line.until(lambda: len(line.read("dead_letters").messages) == 3)
+    causes = [dict(each.headers())["cause"] for each in line.read("dead_letters").messages]
+    assert b"['order']" in causes[0] and b"no key" in causes[2]

@@ -65,7 +65,7 @@ def test_a_deleted_row_is_forgotten_only_if_the_config_says_so():
     events, keys = [event("d", ROW), None, event("t", None)], [b'{"id": 7}'] * 3
     assert changes(events, keys).skipped == 3
     decoded = changes(events, keys, forget={"op": "d"})
-    assert (decoded.batch.roles.tolist(), decoded.skipped) == ([FORGET], 2)
+    assert (decoded.batch.roles.tolist(), decoded.skipped) == ([FORGET, FORGET], 1)
 
 
 @pytest.mark.parametrize("key", [{"id": 7}, {"schema": {}, "payload": {"id": 7}}])

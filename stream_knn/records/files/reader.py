@@ -39,7 +39,7 @@ def open_source(path: Path, expected: Collection[str], changes: bool = False) ->
     kind = kind_of(path)
     if kind == "csv":
         return Delimited(path, expected)
-    return Parquet(path) if kind == "parquet" else Stream(path, changes)
+    return Parquet(path) if kind == "parquet" else Stream(path, expected, changes)
 
 
 class FileReader:
@@ -95,6 +95,7 @@ class FileReader:
     def _convert(self, chunk: Chunk) -> Part:
         roles, first = self._roles(chunk), self.rows
         batch, faults = self.layout.convert(chunk.columns, roles, time.time())
+        debezium.clear_false_times(batch, chunk.columns.get(debezium.OPERATION))
         if self.timed:
             self._require_times(batch, faults)
         if self.itemized and self.role in (SAMPLE, OUTCOME):
@@ -130,8 +131,8 @@ class FileReader:
         return roles
 
     def _require_times(self, batch: Batch, faults: Faults) -> None:
-        """In a file with times, a row without one has no place in the order."""
+        """In a file with times, a row without one has no place in the order, bar a forget."""
         asks = (batch.roles == QUERY) | (batch.roles == ITEM)
         timeless = np.isnan(batch.time) & (asks | np.isnan(batch.label_time))
-        for position in np.flatnonzero(timeless & (batch.roles != SKIP)).tolist():
+        for position in np.flatnonzero(timeless & ~np.isin(batch.roles, (SKIP, FORGET))).tolist():
             faults.setdefault(position, f"{self.layout.readings[TIME].field}: is missing")

@@ -11,26 +11,31 @@ import msgpack
 
 from stream_knn.batch import Array
 from stream_knn.errors import UserError
-from stream_knn.records import debezium
-from stream_knn.records.codecs import MAX_MESSAGE_BYTES, decode_json, decode_record, require_map
+from stream_knn.records import connect, debezium
+from stream_knn.records.codecs import MAX_MESSAGE_BYTES, as_record, decode_json, decode_record
 from stream_knn.records.files.source import CHUNK_BYTES, Chunk, kind_of, open_bytes, reading
 from stream_knn.records.paths import leaves, lookup
 from stream_knn.records.values import Column, Faults
 
 Record = dict[str, Any]
-_Entry = tuple[Record | ValueError, int]
-"""A record or what is wrong with it, and its length in the file."""
+_Entry = tuple[Record | ValueError | None, int]
+"""A record, None for a tombstone, or what is wrong with it, and its length in the file."""
 
 # The records whose fields make up `names`.
 _NAMING_RECORDS: Final = 2000
 # As dicts, small records take far more room than in the file.
 _MOST_RECORDS: Final = 1 << 14
+_KEYLESS: Final = (
+    "the record is a tombstone, and a file has no key to say whose; "
+    "write a row with the id that matches when.forget"
+)
 
 
 class Stream:
-    def __init__(self, path: Path, changes: bool) -> None:
+    def __init__(self, path: Path, expected: Collection[str], changes: bool) -> None:
         """With `changes`, those records that are Debezium events are unwrapped."""
         self._path, self._changes = path, changes
+        self._unwraps = not connect.is_named_in(expected)
 
     @cached_property
     def names(self) -> list[str]:
@@ -63,8 +68,11 @@ class Stream:
         entries = _json_lines if kind_of(self._path) == "json" else _packed
         with reading(self._path):
             for entry, length in entries(self._path):
-                if self._changes and isinstance(entry, dict) and debezium.is_event(entry):
-                    entry = _attempt(debezium.unwrap, entry)
+                if isinstance(entry, dict) and (self._changes or "payload" in entry):
+                    entry = _attempt(self._unwrap, entry)
+                if entry is None:
+                    # Among change events, the delete just above it has said the same.
+                    entry = {debezium.OPERATION: None} if self._changes else ValueError(_KEYLESS)
                 if isinstance(entry, ValueError):
                     faults[len(records)], entry = str(entry), {}
                 records.append(entry)
@@ -74,6 +82,11 @@ class Stream:
                     records, faults, size = [], {}, 0
         if records:
             yield records, faults
+
+    def _unwrap(self, record: Record) -> Record | None:
+        if self._changes and debezium.is_event(record):
+            return debezium.unwrap(record)
+        return as_record(connect.unwrap(record)) if self._unwraps else record
 
 
 def _column(records: list[Record], field: str) -> Column:
@@ -86,9 +99,9 @@ def _pick(records: list[Record], positions: Array) -> list[Record]:
     return [records[at] for at in positions.tolist()]
 
 
-def _attempt(read: Any, *arguments: Any) -> Record | ValueError:
+def _attempt(read: Any, *arguments: Any) -> Record | ValueError | None:
     try:
-        record: Record = read(*arguments)
+        record: Record | None = read(*arguments)
     except ValueError as error:
         return error
     return record
@@ -116,7 +129,7 @@ def _packed(path: Path) -> Iterator[_Entry]:
         try:
             for entry in unpacker:
                 start, end = end, unpacker.tell()
-                yield _attempt(require_map, entry), end - start
+                yield _attempt(as_record, entry), end - start
         except (ValueError, OverflowError, msgpack.UnpackException) as error:
             # MessagePack has no separators, so there is no next record to go on from.
             raise UserError(
