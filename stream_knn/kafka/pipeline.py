@@ -21,7 +21,7 @@ from stream_knn.kafka.feed import Cursor, Feed, Piece, take_step
 from stream_knn.kafka.health import Health, with_codec
 from stream_knn.kafka.monitor import Monitor
 from stream_knn.kafka.publisher import Publisher
-from stream_knn.kafka.replies import Replies
+from stream_knn.kafka.replies import Answers, Replies
 from stream_knn.kafka.store import Result, Store
 
 STEPS_AHEAD: Final = 2  # one on the engine's thread, and one ready for it
@@ -64,12 +64,25 @@ class Pipeline:
             step, applying = await self._steps.get()
             result = await applying
             self._room.release()
-            write = partial(self.replies.write, *result)
-            messages = await with_codec(self._config, self._health, write)
+            asked_at = self._monitor.count(step, result)
+            for answers in result.answers:
+                await self._publish(answers, publisher)
+            write = partial(self.replies.write_failures, result.failures)
+            rest = await with_codec(self._config, self._health, write) if result.failures else {}
             # What waits for the broker must be small, so it keeps no rows.
             places = [piece._replace(rows=None, failures=[]) for piece in step]
-            asked_at = self._monitor.count(step, result)
-            await publisher.put(messages, partial(self._on_delivery, places, asked_at))
+            await publisher.put(rest, partial(self._on_delivery, places, asked_at))
+
+    async def _publish(self, answers: Answers, publisher: Publisher) -> None:
+        """Encode predictions only as the publisher has room, since each may take a megabyte."""
+        done = 0
+        while done < len(answers.queries):
+            if done:  # Replies that are cut short may never fill the queue, nor let others run.
+                await asyncio.sleep(0)
+            write = partial(self.replies.write_predictions, answers, done)
+            messages = await with_codec(self._config, self._health, write)
+            await publisher.put({self._config.kafka.topics.predictions: messages})
+            done += len(messages)
 
     def _on_delivery(self, places: list[Piece], asked_at: list[int]) -> None:
         for piece in places:

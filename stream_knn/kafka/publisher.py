@@ -1,11 +1,12 @@
 """Delivers messages at least once, in order within a partition, and says when it has."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from itertools import zip_longest
-from typing import Any, Final, NamedTuple
+from collections.abc import Callable, Mapping
+from itertools import accumulate, takewhile
+from typing import Any, Final, NoReturn
 
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import (
@@ -24,13 +25,13 @@ from stream_knn.kafka.connection import (
     Options,
     finish_within,
 )
+from stream_knn.kafka.limits import BATCH_BYTES, Limit, Message, size_of
 from stream_knn.kafka.partitioner import partitions_of
-from stream_knn.kafka.unpacking import Headers
 
-Message = tuple[bytes | None, bytes | None, Headers]  # key, value, headers
-Shrink = Callable[[str, Message], Message]
+log = logging.getLogger(__name__)
 
-BATCH_BYTES: Final = 1 << 19  # half of what a topic takes by default
+Shrink = Callable[[str, Message, int], Message]
+
 # `put` waits while this much is queued: the back-pressure that bounds memory when output is slow.
 QUEUE_BYTES: Final = 1 << 22
 _RECEIPT_BYTES: Final = 4096
@@ -38,29 +39,25 @@ _MESSAGE_BYTES: Final = 100  # Python's own, for each message
 
 _FORBIDDEN: Final = (TopicAuthorizationFailedError, ClusterAuthorizationFailedError)
 _TOO_LARGE: Final = (MessageSizeTooLargeError, RecordListTooLargeError)
+_UNKNOWN: Final = Limit()  # of a topic that has refused nothing
 
 
-class _Parcel(NamedTuple):
-    """One record batch, and the messages in it."""
-
-    topic: str
-    lane: int
-    """The partition."""
-    builder: Any
-    messages: list[Message]
-
-
-def _refuse(topic: str, message: Message) -> Message:
-    raise BrokerError(f"{topic} refuses a message of {len(message[1] or b''):,} bytes as too large")
+def refuse(topic: str, message: Message, room: int) -> NoReturn:
+    """The `Shrink` for messages that must arrive whole."""
+    raise BrokerError(
+        f"{topic} refuses a message of {len(message[1] or b''):,} bytes as too large; "
+        "raise the topic's max.message.bytes"
+    )
 
 
 class Publisher:
-    """`shrink` is given a message that a topic refuses for its size, and returns a smaller one."""
+    """`shrink` cuts a message that is too large for its topic down to so many bytes, if it can."""
 
-    def __init__(self, kafka: Kafka, options: Options, shrink: Shrink = _refuse) -> None:
+    def __init__(self, kafka: Kafka, options: Options, shrink: Shrink = refuse) -> None:
         self._options, self._shrink = options | {"compression_type": kafka.compression}, shrink
         self._producer: Any = None
-        self._batch_bytes = BATCH_BYTES
+        self._limits: dict[str, Limit] = {}
+        """Only for the topics that have refused something lately."""
         self._queued: defaultdict[str, list[Message]] = defaultdict(list)
         self._queued_bytes = 0
         self._receipts: list[Callable[[], None]] = []
@@ -76,8 +73,11 @@ class Publisher:
             self._has_room.clear()
             await self._has_room.wait()
         for topic, batch in messages.items():
+            weight = _weight(batch)
+            if weight > self._limits.get(topic, _UNKNOWN).room:
+                weight = _weight(batch := self._fit(topic, batch))
             self._queued[topic] += batch
-            self._queued_bytes += _weight(batch)
+            self._queued_bytes += weight
         if on_delivery:
             self._queued_bytes += _RECEIPT_BYTES
             self._receipts.append(on_delivery)
@@ -119,7 +119,7 @@ class Publisher:
 
     async def start(self) -> None:
         self._producer = AIOKafkaProducer(
-            **self._options, enable_idempotence=True, max_batch_size=self._batch_bytes
+            **self._options, enable_idempotence=True, max_batch_size=BATCH_BYTES
         )
         await self._producer.start()
 
@@ -132,47 +132,63 @@ class Publisher:
         """Send everything once, and return what must be sent again."""
         if self._producer is None:
             await self.start()
-        lanes = []
+        lanes: dict[tuple[str, int], list[Message]] = {}
         for topic, batch in messages.items():
-            if batch:
+            if batch := self._fit(topic, batch) if topic in self._limits else batch:
                 count = len(await self._producer.partitions_for(topic))
-                lanes += [self._pack(topic, *lane) for lane in _by_partition(batch, count)]
-        # A partition takes its next batch only when the last has left, so go round them.
-        sent = [
-            (each, await self._producer.send_batch(each.builder, each.topic, partition=each.lane))
-            for turn in zip_longest(*lanes)
-            for each in filter(None, turn)
-        ]
+                lanes |= {(topic, at): lane for at, lane in _by_partition(batch, count)}
         again: defaultdict[str, list[Message]] = defaultdict(list)
-        for parcel, acknowledged in sent:
-            try:
-                await acknowledged
-            except _FORBIDDEN:
-                raise
-            except _TOO_LARGE:
-                again[parcel.topic] += self._make_smaller(parcel)
-            except KafkaError as error:
-                self._error = error
-                again[parcel.topic] += parcel.messages
-        if again and self._error:
+        is_troubled = False
+        # A partition takes its next batch only once the last is safe, so none overtakes a refusal.
+        while lanes:
+            sent = [(place, *await self._send(*place, lane)) for place, lane in lanes.items()]
+            for place, count, acknowledged in sent:
+                topic, lane = place[0], lanes.pop(place)
+                try:
+                    await acknowledged
+                except _FORBIDDEN:
+                    raise
+                except _TOO_LARGE:
+                    self._limits.setdefault(topic, Limit()).note_refusal(lane[:count])
+                    again[topic] += lane
+                except KafkaError as error:
+                    self._error, is_troubled = error, True
+                    again[topic] += lane
+                else:
+                    if count < len(lane):
+                        lanes[place] = lane[count:]
+        if is_troubled:
             await asyncio.sleep(RETRY_SECONDS)
         return again
 
-    def _pack(self, topic: str, partition: int, messages: list[Message]) -> Iterator[_Parcel]:
-        now, start = int(time.time() * 1000), 0
-        builder = self._producer.create_batch()
-        for at, (key, value, headers) in enumerate(messages):
+    async def _send(self, topic: str, partition: int, lane: list[Message]) -> tuple[int, Any]:
+        """Send a batch of the first messages. Returns their number, and the future of its fate."""
+        if (limit := self._limits.get(topic)) is not None:
+            totals = accumulate(map(size_of, lane))
+            lane = lane[: max(1, len(list(takewhile(limit.batch_bytes.__ge__, totals))))]
+        now, builder = int(time.time() * 1000), self._producer.create_batch()
+        for key, value, headers in lane:
             # An empty batch takes any message, whatever its size.
-            while not builder.append(timestamp=now, key=key, value=value, headers=[*headers]):
-                yield _Parcel(topic, partition, builder, messages[start:at])
-                builder, start = self._producer.create_batch(), at
-        yield _Parcel(topic, partition, builder, messages[start:])
+            if not builder.append(timestamp=now, key=key, value=value, headers=[*headers]):
+                break
+        count = builder.record_count()
+        return count, await self._producer.send_batch(builder, topic, partition=partition)
 
-    def _make_smaller(self, parcel: _Parcel) -> list[Message]:
-        if len(parcel.messages) == 1:
-            return [self._shrink(parcel.topic, parcel.messages[0])]
-        self._batch_bytes = min(self._batch_bytes, parcel.builder.size() // 2)
-        return parcel.messages
+    def _fit(self, topic: str, messages: list[Message]) -> list[Message]:
+        """Shrink the messages that the topic is known to refuse, without troubling the broker."""
+        if topic in self._limits and self._limits[topic].is_stale:
+            del self._limits[topic]
+        limit = self._limits.get(topic, _UNKNOWN)
+        room = limit.room
+        shrunk = [self._shrink(topic, m, room) if size_of(m) > room else m for m in messages]
+        fitting = [each for each in shrunk if size_of(each) < limit.refused]
+        if len(fitting) < len(messages):
+            log.error(
+                "%s refuses even the shortest form of %d messages, which are dropped; "
+                "raise the topic's max.message.bytes",
+                *(topic, len(messages) - len(fitting)),
+            )
+        return fitting
 
 
 def _weight(messages: list[Message]) -> int:

@@ -1,21 +1,19 @@
 """What the worker writes: predictions, error replies and dead letters."""
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from stream_knn.config import Config
-from stream_knn.kafka.connection import BrokerError
 from stream_knn.kafka.feed import Failure
-from stream_knn.kafka.publisher import Message
+from stream_knn.kafka.limits import Message
+from stream_knn.kafka.publisher import QUEUE_BYTES, refuse
+from stream_knn.kafka.shrinking import OWN_HEADERS, TRUNCATED, shrink_dead_letter, shrink_reply
 from stream_knn.kafka.unpacking import Record
-from stream_knn.prediction import Prediction, Predictions
-from stream_knn.records.messages import encoder
+from stream_knn.prediction import Predictions
+from stream_knn.records.codecs import encoder, reply_decoder
 
 MAX_CAUSE_BYTES: Final = 1000
-_AT_ONCE: Final = 256  # predictions to build, so that they are still in cache when encoded
-_OWN_HEADERS: Final = ("cause", "topic", "partition", "offset")
-_TRUNCATED: Final = "truncated"  # a header with the length that the value had
+_MOST_AT_ONCE: Final = 256  # predictions to build, so that they are still in cache when encoded
 
 
 class Answers(NamedTuple):
@@ -27,58 +25,56 @@ class Answers(NamedTuple):
 
 class Replies:
     def __init__(self, config: Config) -> None:
-        self._topics, self._encode = config.kafka.topics, encoder(config)
+        self._topics = config.kafka.topics
+        self._encode, self._decode = encoder(config), reply_decoder(config)
+        self._at_once = 1
+        """How many predictions to build next, going by the size of the last."""
 
-    def write(
-        self, answers: Sequence[Answers], failures: Sequence[Failure]
-    ) -> dict[str, list[Message]]:
-        encode = self._encode
-        replies: list[Message] = [
-            (each.id.encode() if query.key is None else query.key, encode(each), query.headers)
-            for predictions, queries in answers
-            for each, query in zip(_in_turn(predictions), queries, strict=True)
-        ]
+    def write_predictions(self, answers: Answers, start: int) -> list[Message]:
+        """The predictions from `start` on, but no more than fill the publisher's queue."""
+        (predictions, queries), encode, room = answers, self._encode, QUEUE_BYTES
+        replies: list[Message] = []
+        while room > 0 and (at := start + len(replies)) < len(predictions):
+            part = slice(at, at + self._at_once)
+            is_whole = at == 0 and len(predictions) <= self._at_once
+            built = (predictions if is_whole else predictions.take(part)).to_list()
+            for each, query in zip(built, queries[part], strict=True):
+                key, value = query.key, encode(each)
+                replies.append((each.id.encode() if key is None else key, value, query.headers))
+                if (room := room - len(value)) <= 0:
+                    break
+            self._at_once = min(_MOST_AT_ONCE, QUEUE_BYTES // len(value) + 1)
+        return replies
+
+    def write_failures(self, failures: Sequence[Failure]) -> dict[str, list[Message]]:
+        """The dead letters, and an error reply for each query among them."""
+        replies: list[Message] = []
         for _, query, cause, id, is_query in failures:
             if is_query and id is not None:
                 key = id.encode() if query.key is None else query.key
-                replies.append((key, encode({"id": id, "error": cause}), query.headers))
+                reply = {"id": id, "error": _printable(cause)}
+                replies.append((key, self._encode(reply), query.headers))
         dead_letters = list(map(_dead_letter, failures))
         return {self._topics.predictions: replies, self._topics.dead_letters: dead_letters}
 
-    def shrink(self, topic: str, message: Message) -> Message:
-        """A smaller message for a topic that refused this one, so that it blocks no other."""
-        key, value, headers = message
+    def shrink(self, topic: str, message: Message, room: int) -> Message:
+        """A smaller message for a topic that cannot take this one, so that it blocks no other."""
+        if topic == self._topics.predictions:
+            return shrink_reply(message, room, self._encode, self._decode)
         if topic == self._topics.dead_letters:
-            own = headers[-len(_OWN_HEADERS) :]
-            length = dict(headers).get(_TRUNCATED, b"%d" % len(value or b""))
-            smaller: Message = (_half(key), _half(value), [(_TRUNCATED, length), *own])
-            if smaller != message:
-                return smaller
-        elif headers:
-            return key, value, ()
-        elif key and len(key) > len(value or b""):
-            return None, value, ()
-        raise BrokerError(
-            f"{topic} refuses a message of {len(value or b''):,} bytes; "
-            "raise the topic's max.message.bytes"
-        )
+            return shrink_dead_letter(message, room)
+        return refuse(topic, message, room)
 
 
-def _in_turn(predictions: Predictions) -> Iterable[Prediction]:
-    if len(predictions) <= _AT_ONCE:
-        return predictions.to_list()
-    parts = (slice(at, at + _AT_ONCE) for at in range(0, len(predictions), _AT_ONCE))
-    return chain.from_iterable(predictions.take(part).to_list() for part in parts)
+def _printable(cause: str) -> str:
+    """A cause may quote half a surrogate pair, which no format can write."""
+    return cause.encode(errors="backslashreplace")[:MAX_CAUSE_BYTES].decode(errors="ignore")
 
 
 def _dead_letter(failure: Failure) -> Message:
     record = failure.record
-    cause = failure.cause.encode(errors="backslashreplace")[:MAX_CAUSE_BYTES]
-    place = (str(each).encode() for each in (*failure.partition, record.offset))
-    theirs = [each for each in record.headers if each[0] not in (*_OWN_HEADERS, _TRUNCATED)]
-    return record.key, record.value, [*theirs, *zip(_OWN_HEADERS, (cause, *place), strict=True)]
-
-
-def _half(data: bytes | None) -> bytes | None:
-    """Short keys and values are not what is too large, and stay whole."""
-    return data[: len(data) // 2] if data and len(data) > MAX_CAUSE_BYTES else data
+    place = [str(each).encode() for each in (*failure.partition, record.offset)]
+    own = zip(OWN_HEADERS, (_printable(failure.cause).encode(), *place), strict=True)
+    theirs = [each for each in record.headers if each[0] not in (*OWN_HEADERS, TRUNCATED)]
+    # A compacted topic refuses a message with no key, and would do so for ever.
+    return b":".join(place) if record.key is None else record.key, record.value, [*theirs, *own]

@@ -17,7 +17,8 @@ from stream_knn.kafka.connection import (
     reach,
 )
 from stream_knn.kafka.health import Health, with_codec
-from stream_knn.kafka.publisher import Message, Publisher
+from stream_knn.kafka.limits import Message
+from stream_knn.kafka.publisher import Publisher
 from stream_knn.kafka.routes import Routes
 from stream_knn.records.codecs import encoder
 from stream_knn.records.sending import Outbox, Outgoing
