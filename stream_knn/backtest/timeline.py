@@ -12,7 +12,7 @@ from stream_knn.config import Config
 from stream_knn.records.batches import batch_of, columns_of, has_label
 from stream_knn.records.files.reader import FileReader, Part
 from stream_knn.records.filters import ITEM
-from stream_knn.records.order import event_keys
+from stream_knn.records.order import EventOrder
 from stream_knn.records.sorting import Sorter
 from stream_knn.records.values import Words
 
@@ -48,10 +48,11 @@ class Timeline:
         self._label_role = OUTCOME if config.joins else SAMPLE
         self._sorter = Sorter()
         matcher = None if self.reader.itemized else Matcher(self.truth)
+        order = EventOrder(self.reader.timed)
         for part in self.reader:
             self._note_categories(part)
             batch, rows, truth = self._events(part)
-            keys = event_keys(batch, rows, self.reader.timed)
+            keys = order.keys(batch, rows)
             if matcher is None:
                 self._sorter.add([keys, rows, truth, *columns_of(batch)])
             else:
