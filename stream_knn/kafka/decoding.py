@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from aiokafka import TopicPartition
 
-from stream_knn.batch import ASK, Array
+from stream_knn.batch import ASK, QUERY, Array
 from stream_knn.config import Config
 from stream_knn.kafka.claims import Claims
-from stream_knn.kafka.feed import Failure, Feed, Rows, merge_order, timestamps_of
+from stream_knn.kafka.feed import Contents, Failure, Feed
 from stream_knn.kafka.health import Health, with_codec
+from stream_knn.kafka.read_ahead import MESSAGE_OVERHEAD_BYTES
 from stream_knn.kafka.routes import Routes
+from stream_knn.kafka.rows import Rows, timestamps_of
 from stream_knn.kafka.unpacking import Record
 from stream_knn.records.messages import Decoded, MessageReader
 
@@ -45,8 +47,23 @@ class Decoder:
         return decoded, timestamps
 
     async def refill(self, feed: Feed) -> None:
-        """Decode the next chunk of a feed that has no rows left."""
-        partition, records = feed.partition, feed.next_chunk()
+        """Decode until a feed has enough rows ready, nothing more fetched, or no more room."""
+        if feed.contents is None:
+            self._introduce(feed)
+        while feed.wants_decoding:
+            if records := feed.read_ahead.next_chunk():
+                await self._decode_chunk(feed, records)
+
+    def _introduce(self, feed: Feed) -> None:
+        config = self._config
+        labels = self._routes.roles[feed.partition.topic] != {QUERY}
+        has_deadline = any(target.kind == "deadline" for target in config.targets.values())
+        feed.contents = Contents(labels, deadline_labels=labels and has_deadline)
+        # Every row has a float for each feature, even an outcome or a tombstone.
+        feed.read_ahead.overhead = MESSAGE_OVERHEAD_BYTES + config.width * np.float64().itemsize
+
+    async def _decode_chunk(self, feed: Feed, records: list[Record]) -> None:
+        partition = feed.partition
         decoded, timestamps = await self.read(partition, records, feed.cursor.rebirths)
         self.skipped += decoded.skipped
         failures = [
@@ -58,8 +75,9 @@ class Decoder:
             decoded.batch,
             np.fromiter(records, object, len(records))[at],
             offsets,
-            merge_order(decoded.batch, timestamps[at]),
-            offsets >= feed.answer_from,
+            timestamps[at],
+            order=np.zeros(len(at), np.int64),  # The feed places them among its other rows.
+            owed=offsets >= feed.answer_from,
         )
         claims = self.claims
         if claims and (strays := await claims.strays(rows.batch, partition.partition)):

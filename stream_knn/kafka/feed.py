@@ -1,10 +1,15 @@
 """A feed is one input partition as the worker reads it. This module merges feeds, with no I/O.
 
-The rule is to take the earliest head, again and again: labels first on a tie, then by the order of
-the feeds. That equals a stable sort by each partition's running maximum, which NumPy does at once.
+1. The merge takes the earliest head, again and again: labels first on a tie, then by the order of
+   the feeds. That equals a stable sort by `Rows.order`, which NumPy does at once.
+2. A row is ready once its place is final and the feed's lookahead behind it is decoded. At the end
+   of a partition all rows are ready, and a feed whose share of memory is full readies its oldest.
+3. The merge waits for a feed that has more messages and no ready row, and for no other.
+4. A feed of labels that is not waited for, yet may not be at its end, holds the watermark.
 """
 
 import sys
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,17 +18,32 @@ from typing import Final, NamedTuple
 import numpy as np
 from aiokafka import TopicPartition
 
-from stream_knn.batch import ASK, FORGET, Array, Batch, Transit
-from stream_knn.kafka.unpacking import Record
-from stream_knn.kernel import kernel
-from stream_knn.records.values import as_floats
+from stream_knn.batch import Transit
+from stream_knn.kafka.outlook import LOOKAHEAD, Awaited, LabelClock, Outlook, label_rows
+from stream_knn.kafka.placing import FIRST_PLACE, merge_order, place
+from stream_knn.kafka.read_ahead import CHUNK, ReadAhead
+from stream_knn.kafka.rows import Rows
+from stream_knn.kafka.unpacking import Listed, Packed, Record
+
+__all__ = [
+    "NEVER",
+    "Contents",
+    "Cursor",
+    "Failure",
+    "Feed",
+    "Piece",
+    "Rows",
+    "merge_order",
+    "take_step",
+    "transit_of",
+]
 
 NEVER: Final = sys.maxsize  # the answering cursor of a partition that another worker answers
 
-# Messages decoded at a time: enough to hide the cost of each call, few enough to stay in cache.
-CHUNK: Final = 4096
-_MAX_UNPLACED: Final = 16 * CHUNK  # a longer run of tombstones goes by its Kafka timestamps
-_EARLIEST: Final = -1e12  # seconds; keeps microseconds within an int64
+# A step's messages live on while the engine and the publisher have it, and three can be under way.
+STEP_BYTES: Final = 16 << 20
+# A feed decodes before its ready rows run out, or each feed in turn would cause a tiny step.
+_LOW_ROWS: Final = CHUNK // 4
 
 
 class Cursor(NamedTuple):
@@ -47,72 +67,12 @@ class Failure(NamedTuple):
     is_query: bool
 
 
-@dataclass(slots=True)
-class Rows:
-    """Usable messages, as columns."""
+class Contents(NamedTuple):
+    """What a partition can carry."""
 
-    batch: Batch
-    records: Array
-    """object [n], of Record."""
-    offsets: Array
-    order: Array
-    """int64 [n]: the place in the merge. It never decreases within a partition."""
-    owed: Array
-    """bool [n]: this worker owes the prediction, or the dead letter."""
-
-    def __len__(self) -> int:
-        return len(self.offsets)
-
-    def take(self, at: Array | slice) -> "Rows":
-        columns = (self.records, self.offsets, self.order, self.owed)
-        return Rows(self.batch.take(at), *(column[at] for column in columns))
-
-    @staticmethod
-    def merge(parts: Sequence["Rows"]) -> "Rows":
-        if len(parts) == 1:
-            return parts[0]
-        rows = Rows.join(parts)
-        return rows.take(rows.order.argsort(kind="stable"))
-
-    @staticmethod
-    def join(parts: Sequence["Rows"]) -> "Rows":
-        columns = zip(*((p.records, p.offsets, p.order, p.owed) for p in parts), strict=True)
-        batch = Batch.concatenate([part.batch for part in parts])
-        return Rows(batch, *map(np.concatenate, columns))
-
-
-def timestamps_of(records: Sequence[Record] | Array) -> Array:
-    """In seconds."""
-    return as_floats([record.timestamp for record in records]) / 1000
-
-
-def merge_order(batch: Batch, timestamps: Array) -> Array:
-    """`Rows.order`: twice the event time in microseconds, plus one for a query.
-
-    A tombstone has only its Kafka timestamp, which in a backfill is far ahead of the events. So
-    that it holds up nothing behind it, it comes no later than the next message that has a time.
-    """
-    order = np.empty(len(timestamps), np.int64)
-    _place(_event_times(batch), timestamps, batch.roles, order)
-    return order
-
-
-@kernel
-def _place(times: Array, timestamps: Array, roles: Array, order: Array) -> None:
-    """times, timestamps: float64 [n]. roles: uint8 [n]. order: int64 [n], to be filled."""
-    following = NEVER
-    for row in range(len(order) - 1, -1, -1):
-        is_timed = not np.isnan(times[row])
-        seconds = max(times[row] if is_timed else timestamps[row], _EARLIEST)
-        place = np.int64(np.rint(seconds * 1e6)) * 2 + (roles[row] <= ASK)
-        following = place if is_timed else following
-        order[row] = min(place, following)
-    for row in range(1, len(order)):
-        order[row] = max(order[row], order[row - 1])
-
-
-def _event_times(batch: Batch) -> Array:
-    return np.where((batch.roles <= ASK) | np.isnan(batch.label_time), batch.time, batch.label_time)
+    labels: bool
+    deadline_labels: bool
+    """Whether its labels can show that an item was on time."""
 
 
 class Piece(NamedTuple):
@@ -137,92 +97,178 @@ class Feed:
     """The group's cursor when this feed began; `NEVER` if the partition is another worker's."""
     fetched_to: int
     end: int
-    """The partition's end offset, as last heard."""
-    fetched: deque[list[Record]] = field(default_factory=deque)
-    """Fetched and not yet decoded, one list for each response."""
-    rows: Rows | None = None
-    """Decoded, and waiting for their turn."""
-    unplaced: Rows | None = None
-    """Tombstones after `rows`, whose place depends on a message that is yet to be decoded."""
-    failures: list[Failure] = field(default_factory=list)
+    """The partition's last stable offset, as last heard: the end of what can be read."""
+    high_watermark: int | None = None
+    """Past `end` while a transaction is open. None unless a recent fetch has told it."""
     is_stale: bool = False
     """Whether `end` is older than other feeds' messages, because fetching was paused."""
+    contents: Contents | None = None
+    """None until the decoder has met this feed."""
+    read_ahead: ReadAhead = field(default_factory=ReadAhead)
+    rows: Rows | None = None
+    """Decoded, and waiting for their turn."""
+    failures: list[Failure] = field(default_factory=list)
+    awaited: Awaited | None = None
+    """The labels among `rows`, if they are deadline labels."""
+    _label_clock: LabelClock = field(default_factory=LabelClock)
+    _unready_count: int = 0
+    """The last rows, which must wait for more of the partition to be decoded."""
+    _untimed_count: int = 0
+    """The last rows, which are tombstones with no timed row behind them."""
+
+    @property
+    def fetched(self) -> deque[Packed | Listed]:
+        """The responses that are not yet decoded to their end."""
+        return self.read_ahead.responses
+
+    @property
+    def has_unread(self) -> bool:
+        """Whether messages are known to follow `rows`."""
+        return bool(self.fetched) or self.fetched_to < self.end
 
     @property
     def has_more(self) -> bool:
-        """Whether messages follow `rows`, or may."""
-        return bool(self.fetched) or self.is_stale or self.fetched_to < self.end
+        """Whether the merge must reckon with messages after `rows`."""
+        return self.is_stale or self.has_unread
 
     @property
     def wants_decoding(self) -> bool:
-        return self.rows is None and bool(self.fetched)
+        if self.contents is None:
+            return True
+        is_low = len(self.rows or ()) - self._unready_count < _LOW_ROWS
+        return is_low and bool(self.fetched) and not self.read_ahead.is_full
 
     @property
     def is_starved(self) -> bool:
         """Whether the merge is waiting for the broker to send more of this partition."""
-        return self.rows is None and not self.fetched and self.has_more
+        return not self.fetched and self.has_more and not self.ready_count()
 
-    def next_chunk(self) -> list[Record]:
-        records = self.fetched.popleft()
-        while self.fetched and len(records) < CHUNK:
-            records += self.fetched.popleft()
-        if len(records) > CHUNK:
-            self.fetched.appendleft(records[CHUNK:])
-            del records[CHUNK:]
-        return records
+    @property
+    def watermark(self) -> float:
+        """Labels from this time on may exist that cannot be read yet."""
+        if self.contents is not None and not self.contents.labels:
+            return np.inf
+        if self.high_watermark is not None:
+            is_idle = self.fetched_to >= self.high_watermark and not self.is_stale
+            if is_idle or self.has_unread:
+                return np.inf
+        return self._label_clock.read()
+
+    def receive(
+        self, records: Packed | Sequence[Record], position: int, end: int, high_watermark: int
+    ) -> None:
+        """Take a fetch's committed messages, the offset to fetch next, and the partition's ends."""
+        if records:
+            self.fetched.append(records if isinstance(records, Packed) else Listed(records))
+        self.fetched_to, self.end = position, max(self.end, end)
+        self.high_watermark, self.is_stale = high_watermark, False
+
+    def lose_touch(self) -> None:
+        """Note that a fetch failed or is overdue, so the partition may have grown unseen."""
+        self.high_watermark = None
 
     def accept(self, rows: Rows) -> None:
-        """Take the rows of the next chunk, once the last one's are gone."""
-        if self.unplaced is not None:
-            rows, self.unplaced = Rows.join([self.unplaced, rows]), None
-            rows.order = merge_order(rows.batch, timestamps_of(rows.records))
-        if self.has_more and len(rows) and rows.batch.roles[-1] == FORGET:
-            placed = 1 + np.flatnonzero(~np.isnan(_event_times(rows.batch))).max(initial=-1)
-            if 0 < len(rows) - placed <= _MAX_UNPLACED:
-                rows, self.unplaced = rows.take(slice(placed)), rows.take(slice(placed, None))
-        self.rows = rows if len(rows) else None
+        """Add the rows of the next chunk, and place all rows again in the light of them."""
+        assert self.contents is not None
+        if not len(rows):
+            return
+        if self.contents.labels and len(labels := label_rows(rows.batch)):
+            self._label_clock.update(rows.batch, rows.timestamps, labels)
+            if self.contents.deadline_labels:
+                new = Awaited.among(rows.batch, rows.offsets, labels)
+                self.awaited = Awaited.join([self.awaited, new]) if self.awaited else new
+        self.rows = rows = rows if self.rows is None else Rows.join([self.rows, rows])
+        rows.order, final_count, timed_count = place(rows.batch, rows.timestamps)
+        lookahead = LOOKAHEAD if self.contents.deadline_labels else 0
+        self._unready_count = max(len(rows) - final_count, lookahead)
+        self._untimed_count = len(rows) - timed_count
 
-    def take(self, count: int) -> Piece | None:
+    def ready_count(self) -> int:
+        """How many of the first rows may be handed over."""
+        if (rows := self.rows) is None:
+            return 0
+        if not self.has_more:
+            return len(rows)
+        if len(rows) > self._unready_count or not self.read_ahead.is_full:
+            return max(0, len(rows) - self._unready_count)
+        return int(rows.offsets.searchsorted(self.read_ahead.first_chunk_end))
+
+    def hasten_tombstones(self) -> None:
+        """With no room to see what follows the last tombstones, let them wait for nothing."""
+        if self.rows is not None and self._untimed_count and self.read_ahead.is_full:
+            order, timed_count = self.rows.order, max(0, len(self.rows) - self._untimed_count)
+            if self.has_more:
+                order[timed_count:] = order[timed_count - 1] if timed_count else FIRST_PLACE
+
+    def take(self, count: int, outlook: Outlook) -> Piece | None:
         """Hand over the first `count` rows, and whatever unusable lies before the next one."""
         taken, mark = None, self.cursor.mark
         if count and self.rows is not None:
-            if count == len(self.rows):
-                taken, self.rows = self.rows, None
-            else:
-                taken, self.rows = self.rows.take(slice(count)), self.rows.take(slice(count, None))
-            last = taken.records[-1]
+            is_all = count == len(self.rows)
+            taken, self.rows = (self.rows, None) if is_all else self.rows.split(count)
+            taken.outlook, last = outlook, taken.records[-1]
             mark = (last.offset, last.timestamp)
-        if (rest := self.rows or self.unplaced) is not None:
-            offset = int(rest.offsets[0])
+        if self.rows is not None:
+            offset = int(self.rows.offsets[0])
+        elif self.fetched:
+            offset = max(self.cursor.offset, self.read_ahead.unpacked_to)
         else:  # Transaction markers and compaction leave offsets that hold no message.
-            offset = self.fetched[0][0].offset if self.fetched else self.fetched_to
+            offset = self.fetched_to
         if offset == self.cursor.offset:
             return None
         self.cursor = Cursor(offset, mark, self.cursor.rebirths)
-        failures = [each for each in self.failures if each.record.offset < offset]
-        del self.failures[: len(failures)]
+        self.read_ahead.release(offset)
+        self.awaited = self.awaited.from_offset(offset) if self.awaited else None
+        passed = bisect_left(self.failures, offset, key=lambda failure: failure.record.offset)
+        failures, self.failures = self.failures[:passed], self.failures[passed:]
         return Piece(self.partition, taken, failures, self.cursor, offset > self.answer_from)
 
 
 def take_step(feeds: Sequence[Feed]) -> list[Piece]:
-    """Take every decoded row that no message still to come can precede."""
-    limit: tuple[int, int] | None = None
-    for rank, feed in enumerate(feeds):
-        if feed.rows is None and not feed.has_more:
-            feed.rows, feed.unplaced = feed.unplaced, None
-        if feed.has_more or feed.unplaced is not None:
-            last = -NEVER if feed.rows is None else int(feed.rows.order[-1])
-            limit = min(limit or (last, rank), (last, rank))
-    pieces = []
-    for rank, feed in enumerate(feeds):
-        count = 0 if feed.rows is None else len(feed.rows)
-        if feed.rows is not None and limit is not None:
-            count = int(feed.rows.order.searchsorted(limit[0] + (rank <= limit[1])))
-        if piece := feed.take(count):
-            pieces.append(piece)
-    return pieces
+    """Take the ready rows that no message still to come can precede, up to `STEP_BYTES`."""
+    for feed in feeds:
+        feed.hasten_tombstones()
+    counts = _within_step_bytes(feeds, _mergeable_counts(feeds))
+    outlook = Outlook(
+        min((feed.watermark for feed in feeds), default=np.inf),
+        [feed.awaited for feed in feeds if feed.awaited],
+    )
+    pieces = [feed.take(count, outlook) for feed, count in zip(feeds, counts, strict=True)]
+    return [piece for piece in pieces if piece]
+
+
+def _mergeable_counts(feeds: Sequence[Feed]) -> list[int]:
+    counts = [feed.ready_count() for feed in feeds]
+    limits = [
+        (int(feed.rows.order[count - 1]) if count and feed.rows else -NEVER, rank)
+        for rank, (feed, count) in enumerate(zip(feeds, counts, strict=True))
+        if feed.has_more
+    ]
+    if not limits:
+        return counts
+    last_place, last_rank = min(limits)
+    return [
+        int(feed.rows.order[:count].searchsorted(last_place + (rank <= last_rank)))
+        if feed.rows
+        else 0
+        for rank, (feed, count) in enumerate(zip(feeds, counts, strict=True))
+    ]
+
+
+def _within_step_bytes(feeds: Sequence[Feed], counts: list[int]) -> list[int]:
+    """Cut a step short where its rows, each of its feed's mean size, reach `STEP_BYTES`."""
+    sizes = [feed.read_ahead.held / len(feed.rows) if feed.rows else 0.0 for feed in feeds]
+    if sum(size * count for size, count in zip(sizes, counts, strict=True)) <= STEP_BYTES:
+        return counts
+    places = [feed.rows.order[:n] for feed, n in zip(feeds, counts, strict=True) if feed.rows]
+    ranks = np.repeat(np.arange(len(feeds)), counts)[np.concatenate(places).argsort(kind="stable")]
+    kept = 1 + np.take(sizes, ranks).cumsum().searchsorted(STEP_BYTES)
+    return list(map(int, np.bincount(ranks[:kept], minlength=len(feeds))))
 
 
 def transit_of(step: Sequence[Piece], rows: Rows) -> Transit:
     """What goes to an engine beside `rows`, its share of a step."""
-    return Transit(timestamps_of(rows.records), np.inf, np.empty(0, np.int64), np.empty(0))
+    outlook = next(piece.rows.outlook for piece in step if piece.rows is not None)
+    assert outlook is not None
+    awaited = Awaited.join(outlook.awaited)
+    return Transit(rows.timestamps, outlook.watermark, awaited.ids, awaited.times)

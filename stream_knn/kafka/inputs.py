@@ -23,7 +23,8 @@ from aiokafka.protocol.fetch import FetchRequest
 
 from stream_knn.kafka.connection import REQUEST_SECONDS, Options
 from stream_knn.kafka.feed import NEVER, Cursor, Feed
-from stream_knn.kafka.unpacking import Record, unpack
+from stream_knn.kafka.read_ahead import share_of
+from stream_knn.kafka.unpacking import Packed, Record
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,11 @@ PARTITION_BYTES: Final = 1 << 20
 RESPONSE_BYTES: Final = 50 << 20
 # Responses to keep ahead of the engine, over all partitions; at least two for each.
 READ_AHEAD: Final = 6
+# With many partitions, each asks for no more than this part of its share of memory at a time.
+_FETCHES_IN_SHARE: Final = 4
+# A partition's end is in doubt once another's was asked for this much later. It is far longer than
+# a healthy broker takes, and far shorter than a request takes to time out.
+FRESH_SECONDS: Final = 2.0
 
 
 class Bounds(NamedTuple):
@@ -52,6 +58,8 @@ class Inputs:
         self._fetches: dict[int | None, asyncio.Task[None]] = {}
         self._news = asyncio.Event()
         self._starved_since: dict[TopicPartition, float] = {}
+        self._asked_at: dict[TopicPartition, float] = {}
+        """For each partition, when the last fetch that it answered was sent."""
 
     async def start(self) -> None:
         await asyncio.gather(self._client.bootstrap(), self._surveyor.start())
@@ -74,12 +82,14 @@ class Inputs:
         """Up to `count` messages from `start` on. For use between `survey` and `follow`."""
         feed = Feed(partition, Cursor(start), NEVER, fetched_to=start, end=end)
         async with asyncio.timeout(REQUEST_SECONDS):
-            while not feed.fetched and feed.fetched_to < end:
+            while not (records := feed.read_ahead.next_chunk()) and feed.fetched_to < end:
                 await self._fetch(self._client.cluster.leader_for_partition(partition), [feed])
-        return feed.fetched[0][:count] if feed.fetched else []
+        return records[:count]
 
     def follow(self, feeds: Sequence[Feed]) -> None:
         self.feeds = list(feeds)
+        for feed in feeds:
+            feed.read_ahead.share = share_of(len(feeds))
 
     async def poll(self, *, wait: bool) -> None:
         """Keep the fetches going, and raise what they raised. May `wait` briefly for one to end."""
@@ -91,7 +101,7 @@ class Inputs:
             alarm.cancel()
         self._news.clear()
         for feed in self.feeds:
-            if feed.is_starved and feed.fetched_to < feed.end:
+            if feed.fetched_to < feed.end and feed.is_starved:
                 self._starved_since.setdefault(feed.partition, time.monotonic())
 
     def starved(self, seconds: float) -> list[TopicPartition]:
@@ -102,7 +112,7 @@ class Inputs:
     def _drop_feeds(self) -> None:
         for fetch in self._fetches.values():
             fetch.cancel()
-        self.feeds, self._fetches, self._starved_since = [], {}, {}
+        self.feeds, self._fetches, self._starved_since, self._asked_at = [], {}, {}, {}
 
     def _start_fetches(self) -> None:
         """Leave out the feeds that are far enough ahead, which bounds memory."""
@@ -110,7 +120,7 @@ class Inputs:
             self._fetches.pop(node).result()
         depth, wanting = max(2, READ_AHEAD // max(1, len(self.feeds))), defaultdict(list)
         for feed in self.feeds:
-            if len(feed.fetched) >= depth:
+            if len(feed.fetched) >= depth or feed.read_ahead.packed_bytes >= feed.read_ahead.share:
                 feed.is_stale = True
             else:
                 wanting[self._client.cluster.leader_for_partition(feed.partition)].append(feed)
@@ -120,44 +130,57 @@ class Inputs:
     async def _fetch(self, node: int | None, feeds: list[Feed]) -> None:
         """Fetch once from the leader of `feeds`. If it is not, or is gone, look up who is."""
         try:
-            if node is None or node < 0 or not await self._try_fetch(node, feeds):
+            unserved = feeds if node is None or node < 0 else await self._try_fetch(node, feeds)
+            for feed in unserved:
+                feed.lose_touch()
+            if unserved:
                 self._client.force_metadata_update()
                 await asyncio.sleep(BACKOFF_SECONDS)
         finally:
             self._news.set()
 
-    async def _try_fetch(self, node: int, feeds: list[Feed]) -> bool:
+    async def _try_fetch(self, node: int, feeds: list[Feed]) -> list[Feed]:
+        """Returns the feeds that the broker did not serve."""
         random.shuffle(feeds)  # A response may fill up, so each must sometimes come first.
         asked = {feed.partition: (feed, feed.fetched_to) for feed in feeds}
         topics = defaultdict(list)
-        for (topic, number), (_, start) in asked.items():
-            topics[topic].append((number, start, PARTITION_BYTES))
+        for (topic, number), (feed, start) in asked.items():
+            size = min(PARTITION_BYTES, feed.read_ahead.share // _FETCHES_IN_SHARE)
+            topics[topic].append((number, start, size))
         request = FetchRequest(FETCH_WAIT_MS, 1, RESPONSE_BYTES, READ_COMMITTED, [*topics.items()])
+        asked_at = time.monotonic()
         try:
             response = await self._client.send(node, request)
         except KafkaError as error:
             log.debug("cannot fetch from broker %d: %r", node, error)
-            return False
-        served = 0
+            return feeds
         for topic, partitions in response.topics:
-            for number, code, _, end, *details, data in partitions:
+            for number, code, high_watermark, end, *details, data in partitions:
                 feed, start = asked[topic, number]
                 if code:
                     _raise_if_lasting(code, feed)
                     continue
-                served += 1
+                del asked[topic, number]
                 if feed.fetched_to == start:  # After a change of leader, two may have been asked.
                     # From version 11 on, a preferred replica follows the aborted transactions.
                     aborted = details[-2 if response.API_VERSION >= 11 else -1]
-                    self._receive(feed, *unpack(data or b"", start, aborted or ()), end)
-        return served == len(feeds)
+                    if packed := Packed(data or b"", start, aborted or ()):
+                        self._starved_since.pop(feed.partition, None)
+                    feed.receive(packed, packed.position, end, high_watermark)
+                    self._asked_at[feed.partition] = asked_at
+        self._doubt_old_ends()
+        return [feed for feed, _ in asked.values()]
 
-    def _receive(self, feed: Feed, records: list[Record], position: int, end: int) -> None:
-        if records:
-            feed.fetched.append(records)
-        if position > feed.fetched_to:
-            self._starved_since.pop(feed.partition, None)
-        feed.fetched_to, feed.end, feed.is_stale = position, max(feed.end, end), False
+    def _doubt_old_ends(self) -> None:
+        """Notice a broker that has fallen silent while others answer.
+
+        Ends are compared with each other and not with the clock, so a slow engine changes nothing.
+        """
+        oldest_fresh = max(self._asked_at.values(), default=0.0) - FRESH_SECONDS
+        for feed in self.feeds:
+            # The merge waits for a feed that has more, whose fetches may be paused for long.
+            if self._asked_at.get(feed.partition, 0.0) < oldest_fresh and not feed.has_more:
+                feed.lose_touch()
 
 
 def _raise_if_lasting(code: int, feed: Feed) -> None:

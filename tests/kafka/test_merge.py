@@ -2,62 +2,148 @@
 
 import random
 
-import numpy as np
 import pytest
-from aiokafka import ConsumerRecord, TopicPartition
 from aiokafka.partitioner import DefaultPartitioner
 
-from stream_knn.batch import QUERY, SAMPLE, Batch
-from stream_knn.config import load_config
-from stream_knn.kafka.feed import Cursor, Feed, Rows, merge_order, take_step
+from stream_knn.kafka import feed as feed_module
 from stream_knn.kafka.partitioner import partitions_of
-from tests.kafka.configs import LINE
+from tests.kafka.configs import START
+from tests.kafka.reading import (
+    CLASSES,
+    DEADLINES,
+    Reading,
+    deliver,
+    ids_of,
+    messages,
+    outcome,
+    query,
+)
 
-CONFIG = load_config(LINE)
+MIXED = CLASSES | {
+    "when": {"query": {"kind": "query"}, "outcome": {"kind": "outcome"}},
+    "kafka": {"topics": {"queries": "events", "outcomes": "events"}},
+}
 
 
 def earliest_head_first(partitions):
-    """Each event is (time, is a query, partition, offset)."""
+    """Each event is (place, is a query, partition, id)."""
     rest, merged = [list(events) for events in partitions], []
     while any(rest):
         merged.append(min(filter(None, rest), key=lambda events: events[0]).pop(0))
-    return [event[2:] for event in merged]
+    return [event[-1] for event in merged]
 
 
-def as_rows(events):
-    times, asks, _, offsets = map(np.array, zip(*events, strict=True))
-    batch = Batch.blank(CONFIG, len(events), SAMPLE)
-    batch.roles[asks] = QUERY
-    batch.time[asks], batch.label_time[~asks] = times[asks], times[~asks]
-    records = (ConsumerRecord("t", p, o, 0, 0, None, None, None, 0, 0, ()) for *_, p, o in events)
-    order = merge_order(batch, np.zeros(len(events)))
-    return Rows(batch, np.fromiter(records, object), offsets, order, np.ones(len(events), bool))
+def by_time_alone(events):
+    """Each event is (time, is a query, partition, id, timestamp). A tombstone has no time."""
+    placed, following = [], (float("inf"), False)
+    for time, asks, number, id, written in reversed(events):
+        following = following if time is None else (time, asks)
+        placed.append(
+            (*(min((written, False), following) if time is None else following), number, id)
+        )
+    return placed[::-1]
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_any_arrival_of_a_backlog_merges_as_taking_the_earliest_head(seed):
+def with_witnesses(events):
+    """Replace the times that later messages of the partition contradict."""
+    corrected = []
+    for at, (time, asks, number, id, written) in enumerate(events):
+        later = [event[0] for event in events[at + 1 :] if event[0] is not None][:32]
+        if time is not None and (earlier := [each for each in later if each < time]):
+            time = min(time, written)
+            if len(earlier) > len(later) / 2:
+                time, asks = min((time, asks), (min(earlier), False))
+        corrected.append((time, asks, number, id, written))
+    return by_time_alone(corrected)
+
+
+def random_partitions(chance, noise):
+    def event(number, at):
+        time = None if chance.random() < 0.1 else at // 3 + noise()
+        asks = time is not None and chance.random() < 0.5
+        return time, asks, number, f"{number}-{at}", at // 3 + chance.randint(-9, 9)
+
+    counts = [chance.randint(0, 120) for _ in range(chance.randint(1, 4))]
+    return [[event(number, at) for at in range(count)] for number, count in enumerate(counts)]
+
+
+async def merged(partitions, chance):
+    def message(time, asks, _, id, written):
+        if time is None:
+            return id, START + written
+        event = (
+            query(id, time) | {"kind": "query"} if asks else outcome(id, time) | {"kind": "outcome"}
+        )
+        return event, START + written
+
+    logs = [messages([message(*event) for event in events]) for events in partitions]
+    reading = Reading(MIXED, {("events", number): len(log) for number, log in enumerate(logs)})
+    return ids_of(await reading.work_off(logs, chance, chance.choice([3, 50])))
+
+
+@pytest.fixture(params=["whole steps", "steps cut short"])
+def step_bytes(request, monkeypatch):
+    if request.param == "steps cut short":
+        monkeypatch.setattr(feed_module, "STEP_BYTES", 5000)
+
+
+@pytest.mark.usefixtures("step_bytes")
+@pytest.mark.parametrize("seed", range(50))
+async def test_any_arrival_of_an_ordered_backlog_merges_as_taking_the_earliest_head(seed):
     chance = random.Random(seed)
-    partitions = [
-        [
-            (at // 3 + chance.randint(-3, 3), chance.random() < 0.5, number, at)
-            for at in range(chance.randint(0, 40))
-        ]
-        for number in range(chance.randint(1, 4))
-    ]
-    feeds = [
-        Feed(TopicPartition("t", number), Cursor(0), 0, fetched_to=0, end=len(events))
-        for number, events in enumerate(partitions)
-    ]
-    merged = []
-    while any(feed.cursor.offset < feed.end for feed in feeds):
-        feed = chance.choice(feeds)
-        arrived = partitions[feed.partition.partition][feed.fetched_to :][: chance.randint(1, 9)]
-        if feed.rows is None and arrived:
-            feed.rows, feed.fetched_to = as_rows(arrived), feed.fetched_to + len(arrived)
-        if parts := [piece.rows for piece in take_step(feeds)]:
-            merged += [(each.partition, each.offset) for each in Rows.merge(parts).records]
+    partitions = random_partitions(chance, lambda: 0)
+    assert await merged(partitions, chance) == earliest_head_first(map(by_time_alone, partitions))
 
-    assert merged == earliest_head_first(partitions)
+
+@pytest.mark.usefixtures("step_bytes")
+@pytest.mark.parametrize("seed", range(50))
+async def test_a_disordered_backlog_merges_the_same_however_it_arrives(seed):
+    chance = random.Random(seed)
+    errors = [*range(-3, 4), *range(-3, 4), 5000, -5000]
+    partitions = random_partitions(chance, lambda: chance.choice(errors))
+    assert await merged(partitions, chance) == earliest_head_first(map(with_witnesses, partitions))
+
+
+@pytest.mark.parametrize("table", [CLASSES, DEADLINES], ids=["classes", "deadlines"])
+@pytest.mark.parametrize("error", [3 * 3600, 10**7, -(10**8)])
+@pytest.mark.parametrize("at", [0, 50, 98])
+@pytest.mark.parametrize("topic", ["outcomes", "queries"])
+async def test_one_wrong_time_moves_no_other_message(table, error, at, topic):
+    events = {
+        "outcomes": [outcome(f"o{n}", 2 * n) for n in range(100)],
+        "queries": [query(f"q{n}", 2 * n + 1) for n in range(100)],
+    }
+    events[topic].insert(at, (outcome if topic == "outcomes" else query)("wrong", error))
+    logs = list(map(messages, events.values()))
+    reading = Reading(table, {(name, 0): len(each) for name, each in events.items()})
+
+    found = ids_of(await reading.work_off(logs, random.Random(0), 20))
+
+    found.remove("wrong")
+    assert found == [f"{kind}{n}" for n in range(100) for kind in "oq"]
+
+
+async def test_a_live_worker_at_the_end_of_its_partitions_waits_for_nothing():
+    reading = Reading(DEADLINES, {("outcomes", 0): 0, ("queries", 0): 0})
+    outcomes, queries = reading.feeds
+    for offset, event in enumerate([outcome("a", 5), "gone", outcome("b", 1)]):
+        deliver(outcomes, messages([event], offset))
+        deliver(queries, messages([query("q", 0)], offset))
+        assert len(ids_of(await reading.drain())) == 2
+
+
+async def test_more_tombstones_than_memory_allows_hold_up_nothing():
+    logs = [
+        messages([outcome("first", 0), *["gone"] * 500, outcome("second", 2)]),
+        messages([query("between", 1), query("last", 3)]),
+    ]
+    reading = Reading(CLASSES, {("outcomes", 0): 502, ("queries", 0): 2})
+    reading.feeds[0].read_ahead.share = 50_000
+
+    found = ids_of(await reading.work_off(logs, random.Random(0), 100))
+
+    assert found.index("first") < found.index("gone") and found.count("gone") == 500
+    assert [id for id in found if id != "gone"] == ["first", "between", "second", "last"]
 
 
 def test_keys_go_where_the_java_client_puts_them():

@@ -1,0 +1,185 @@
+"""What the worker tells the engine of labels that it has not applied, or cannot read yet."""
+
+import math
+import random
+
+import msgpack
+import numpy as np
+import pytest
+from aiokafka import TopicPartition
+from xxhash import xxh3_64_intdigest
+
+from stream_knn.kafka.connection import client_options
+from stream_knn.kafka.feed import Cursor, Feed, Rows, transit_of
+from stream_knn.kafka.inputs import Inputs
+from tests.kafka.configs import START
+from tests.kafka.reading import (
+    CLASSES,
+    DEADLINES,
+    Reading,
+    deliver,
+    ids_of,
+    messages,
+    outcome,
+    query,
+)
+
+THREE_FEEDS = {("outcomes", 0): 0, ("outcomes", 1): 0, ("queries", 0): 0}
+
+
+def labels_at(times, first=0):
+    return messages([outcome(f"o{time}", time) for time in times], first)
+
+
+def hashed(id):
+    return xxh3_64_intdigest(id.encode())
+
+
+def awaited(transit):
+    assert (transit.awaited_ids.dtype, transit.awaited_times.dtype) == (np.int64, np.float64)
+    ids, times = transit.awaited_ids.view(np.uint64), transit.awaited_times - START
+    return set(zip(ids.tolist(), times.tolist(), strict=True))
+
+
+async def watermark_of_a_query(reading):
+    """The query must be applied at once, whatever the other partitions are doing."""
+    queries = reading.feeds[-1]
+    deliver(queries, messages([query("q", 10**6)], queries.fetched_to))
+    rows, transit = (await reading.drain())[-1]
+    assert rows.batch.ids[-1] == "q"
+    return transit.watermark - START
+
+
+async def test_an_open_transaction_holds_the_watermark_until_its_marker_is_read():
+    reading = Reading(DEADLINES, THREE_FEEDS)
+    first, second, _ = reading.feeds
+    deliver(first, labels_at(range(100)))
+    deliver(second, labels_at(range(200)))
+    assert await watermark_of_a_query(reading) == math.inf
+
+    deliver(second, [], open_offsets=5)
+    assert await watermark_of_a_query(reading) == 175
+    deliver(first, [], open_offsets=1)
+    assert await watermark_of_a_query(reading) == 75
+
+    first.receive([], position=102, end=102, high_watermark=102)
+    assert await watermark_of_a_query(reading) == 175
+    second.receive(labels_at(range(200, 205), 200), position=206, end=206, high_watermark=206)
+    assert await watermark_of_a_query(reading) == math.inf
+
+
+@pytest.mark.parametrize("error", [10**6, -(10**6)])
+async def test_one_wrong_time_does_not_move_the_watermark(error):
+    reading = Reading(DEADLINES, {("outcomes", 0): 0, ("queries", 0): 0})
+    deliver(reading.feeds[0], labels_at([7] * 10 + [error]), open_offsets=1)
+    assert await watermark_of_a_query(reading) == 7
+
+
+async def test_labels_stamped_after_their_writing_do_not_advance_the_watermark():
+    reading = Reading(DEADLINES, {("outcomes", 0): 0, ("queries", 0): 0})
+    ahead = messages([outcome("o", 3600)] * 40, written=START + 5)
+    deliver(reading.feeds[0], ahead, open_offsets=1)
+    assert await watermark_of_a_query(reading) == 5
+
+
+async def test_a_partition_of_labels_holds_the_watermark_until_its_end_is_known():
+    reading = Reading(DEADLINES, {("samples", 0): 0, ("queries", 1): 0, ("queries", 0): 0})
+    samples, other_queries, _ = reading.feeds
+    assert await watermark_of_a_query(reading) == -math.inf
+
+    deliver(samples, messages([query("s", 0) | outcome("s", 9)]))
+    assert await watermark_of_a_query(reading) == math.inf
+    deliver(other_queries, [], open_offsets=3)
+    assert await watermark_of_a_query(reading) == math.inf
+
+    samples.lose_touch()
+    assert await watermark_of_a_query(reading) == 9
+    deliver(samples, [])
+    assert await watermark_of_a_query(reading) == math.inf
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_every_step_lists_the_labels_in_it_and_a_lookahead_of_each_partition(seed):
+    chance = random.Random(seed)
+    # The second partition lies after all else, so for long it gives no piece.
+    times = [[*range(3000, 9000), *range(3000)], range(20_000, 25_000)]
+    logs = [*map(labels_at, times), messages([query(f"q{n}", n) for n in range(10_000)])]
+    reading = Reading(DEADLINES, dict(zip(THREE_FEEDS, map(len, logs), strict=True)))
+
+    applied = await reading.work_off(logs, chance, 1500)
+
+    waiting = [[(hashed(f"o{time}"), time) for time in each] for each in times]
+    assert len(applied) > 2
+    for rows, transit in applied:
+        listed, in_step = awaited(transit), set(map(hashed, rows.batch.ids))
+        assert listed <= set().union(*waiting)
+        for labels in waiting:
+            count = sum(id in in_step for id, _ in labels)
+            assert listed >= set(labels[: count + 4096])
+            del labels[:count]
+    assert waiting == [[], []]
+
+
+async def test_a_transit_is_of_the_moment_when_its_step_was_taken():
+    reading = Reading(DEADLINES, {("outcomes", 0): 0})
+    [feed] = reading.feeds
+    deliver(feed, messages([outcome("a", 1), ("gone", -0.001)], written=START + 2.5), 1)
+    [piece] = step = await reading.step()
+    deliver(feed, labels_at([50], 2))
+    [(_, later)] = await reading.drain()
+
+    transit = transit_of(step, Rows.merge([piece.rows]))
+
+    assert (transit.watermark, awaited(transit)) == (START + 1, {(hashed("a"), 1)})
+    np.testing.assert_array_equal(transit.timestamps, [START + 2.5, np.nan])
+    assert (later.watermark, awaited(later)) == (math.inf, {(hashed("o50"), 50)})
+
+
+async def test_without_a_deadline_no_label_is_awaited():
+    reading = Reading(CLASSES, {("outcomes", 0): 1000})
+    reading.feeds[0].receive(labels_at(range(100)), 100, 1000, 1000)
+    applied = await reading.drain()
+    assert len(ids_of(applied)) > 50 and not awaited(applied[0][1])
+
+
+@pytest.fixture
+async def followed(kafka, service):
+    """A topic of outcomes on Apache Kafka, and a way to fetch it until a condition holds."""
+    orders = service(DEADLINES)
+    partition = TopicPartition(orders.topics.outcomes, 0)
+    inputs = Inputs(client_options(orders.config.kafka))
+    await inputs.start()
+    await inputs.survey([partition])
+    inputs.follow([feed := Feed(partition, Cursor(0), 0, fetched_to=0, end=0)])
+    reading = Reading(orders.table, {})
+    reading.feeds.append(feed)
+
+    async def until(condition):
+        for _ in range(600):
+            await inputs.poll(wait=True)
+            await reading.drain()
+            if condition():
+                return
+        raise AssertionError(f"the feed stays at {feed.cursor}, {feed.watermark}")
+
+    yield orders, feed, until
+    await inputs.stop()
+
+
+async def test_on_a_broker_transactions_and_failed_fetches_hold_the_watermark(followed):
+    orders, feed, until = followed
+    producer = orders.client.producer(transactional_id=orders.name)
+    producer.init_transactions()
+    orders.send("outcomes", [outcome("first", 1)])
+    await until(lambda: feed.cursor.offset == 1 and feed.watermark == math.inf)
+
+    for finish, end in [(producer.abort_transaction, 3), (producer.commit_transaction, 5)]:
+        producer.begin_transaction()
+        producer.produce(feed.partition.topic, msgpack.packb(outcome("second", -end)))
+        producer.flush()
+        await until(lambda: feed.watermark == START + 1)
+        finish()
+        await until(lambda end=end: feed.cursor.offset == end and feed.watermark == math.inf)
+
+    orders.client.delete(feed.partition.topic)
+    await until(lambda: feed.watermark == START - 5)
