@@ -8,7 +8,7 @@ import logging
 import random
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from aiokafka import AIOKafkaClient, AIOKafkaConsumer, TopicPartition
@@ -168,19 +168,20 @@ class Inputs:
                         self._starved_since.pop(feed.partition, None)
                     feed.receive(packed, packed.position, end, high_watermark)
                     self._asked_at[feed.partition] = asked_at
-        self._doubt_old_ends()
+        doubt_old_ends(self.feeds, self._asked_at)
         return [feed for feed, _ in asked.values()]
 
-    def _doubt_old_ends(self) -> None:
-        """Notice a broker that has fallen silent while others answer.
 
-        Ends are compared with each other and not with the clock, so a slow engine changes nothing.
-        """
-        oldest_fresh = max(self._asked_at.values(), default=0.0) - FRESH_SECONDS
-        for feed in self.feeds:
-            # The merge waits for a feed that has more, whose fetches may be paused for long.
-            if self._asked_at.get(feed.partition, 0.0) < oldest_fresh and not feed.has_more:
-                feed.lose_touch()
+def doubt_old_ends(feeds: Sequence[Feed], asked_at: Mapping[TopicPartition, float]) -> None:
+    """Notice a broker that has fallen silent while others answer.
+
+    Ends are compared with each other and not with the clock, so a slow engine changes nothing.
+    """
+    oldest_fresh = max(asked_at.values(), default=0.0) - FRESH_SECONDS
+    for feed in feeds:
+        # A feed whose fetches are paused is not silent, and the merge waits for it.
+        if asked_at.get(feed.partition, 0.0) < oldest_fresh and not feed.is_stale:
+            feed.lose_touch()
 
 
 def _raise_if_lasting(code: int, feed: Feed) -> None:

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from stream_knn.kafka.connection import client_options
 from stream_knn.kafka.feed import Cursor, Feed, Rows, transit_of
-from stream_knn.kafka.inputs import Inputs
+from stream_knn.kafka.inputs import Inputs, doubt_old_ends
 from tests.kafka.configs import START
 from tests.kafka.reading import (
     CLASSES,
@@ -96,6 +96,16 @@ async def test_a_partition_of_labels_holds_the_watermark_until_its_end_is_known(
     assert await watermark_of_a_query(reading) == 9
     deliver(samples, [])
     assert await watermark_of_a_query(reading) == math.inf
+
+
+@pytest.mark.parametrize(("behind", "expected"), [(0.5, math.inf), (5, 3)])
+async def test_an_end_that_is_far_older_than_the_others_holds_the_watermark(behind, expected):
+    reading = Reading(DEADLINES, THREE_FEEDS)
+    silent, other, _ = reading.feeds
+    deliver(silent, labels_at([3]))
+    deliver(other, labels_at([1]))
+    doubt_old_ends(reading.feeds, {silent.partition: 100 - behind, other.partition: 100})
+    assert await watermark_of_a_query(reading) == expected
 
 
 @pytest.mark.parametrize("seed", range(3))
