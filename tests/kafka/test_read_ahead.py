@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+import weakref
 
 import pytest
 from aiokafka.errors import CorruptRecordException
@@ -15,6 +16,7 @@ from tests.kafka.reading import (
     DEADLINES,
     Message,
     Reading,
+    ids_of,
     messages,
     outcome,
     record_batch,
@@ -137,3 +139,15 @@ async def test_rows_that_are_wider_than_their_messages_count_in_full():
     feed.receive(messages([outcome("o", n) for n in range(5000)]), 5000, 5000, 5000)
     await reading.decode()
     assert MEGABYTE < feed.rows.batch.values.nbytes < 3 * MEGABYTE
+
+
+async def test_a_feed_keeps_no_message_alive_that_it_has_handed_over():
+    reading, log = Reading(CLASSES, {("outcomes", 0): 200}), padded(100, 1, "values")
+    reading.feeds[0].receive(log, 100, 200, 200)
+    references = list(map(weakref.ref, log))
+    del log
+
+    count = len(ids_of(await reading.drain()))
+
+    assert 0 < count < 100
+    assert [each().offset for each in references if each()] == list(range(count, 100))
