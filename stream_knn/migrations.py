@@ -91,11 +91,13 @@ def _learner_from_2(
         labels, is_signed = window["labels"][live, at], record[1][5]
         lowest = np.fmin.reduce(labels, initial=-1e-300 if is_signed else np.inf)
         record[0] = np.append(record[0], [lowest, np.fmax.reduce(labels, initial=-np.inf), 0, 0])
-        record[1] = record[1][:5].copy()
+        record[1][5] = 0.0
         if kind == "class" and not len(record[2]):
             record[2] = np.zeros(1)
     for history in estimator.get("histories", ()):
-        history[1] = np.delete(history[1], -5, axis=1)
+        history[1][:, -5] = 0.0
+    for skills in estimator.get("skills", ()):
+        skills.append(np.zeros((5, 3)))
     return learner
 
 

@@ -26,7 +26,9 @@ def stream(rows=400, **settings):
 def test_lent_columns_keep_nothing_of_an_earlier_answer(settings):
     config, batch = stream(**settings)
     engine, pieces = Engine(config), (slice(at, at + 3) for at in range(0, len(batch), 3))
-    lent = [each for rows in pieces for each in engine.process(batch.take(rows), lend=True).to_list()]
+    lent = [
+        each for rows in pieces for each in engine.process(batch.take(rows), lend=True).to_list()
+    ]
     assert lent == Engine(config).process(batch).to_list()
     assert {each.low_support for each in lent} == {False, True}
 

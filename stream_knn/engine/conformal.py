@@ -25,6 +25,7 @@ from stream_knn.engine.level import (
 from stream_knn.engine.quantiles import remember
 from stream_knn.engine.verdict import (
     BASELINE_LOSS,
+    BIAS,
     ERROR,
     ERRORS,
     HIGH,
@@ -70,6 +71,18 @@ def usual_error(record: Record, band: Array) -> float:
     """The error by which to judge a prediction that was made with `band`."""
     now: float = record.band[ERROR]
     return max(band[ERROR], now / _OUTGROWN) if band[READY] else now
+
+
+@inline
+def shift_to_median(band: Array, center: float, deviation: float) -> float:
+    """What to add to a center that aims at the mean.
+
+    Only the errors' skew counts. A bias that they share is old news by the time late labels show it.
+    """
+    middle, skew = band[MIDDLE], band[MIDDLE] - band[BIAS]
+    shift = min(max(skew, min(middle, 0.0)), max(middle, 0.0))
+    # A median lies within one mean deviation of any center.
+    return clip(shift * unit_of(band[ERROR], center, deviation), deviation)
 
 
 @inner
@@ -171,6 +184,7 @@ def score_number(
     size = min(abs(miss), max(OUTLIER * now[ERROR], scale))
     now[ERROR] += max(step, 1 / _ERROR_MEMORY) * (size - now[ERROR])
     _widen_range(figures, label)
+    now[BIAS] += step * (clip(error, OUTLIER) - now[BIAS])
     remember(record.errors[0], record.errors[1], scored, clip(error, MAX_ERROR))
     count, ordered = min(scored + 1, ERRORS), record.errors[1]
     if count >= MIN_ERRORS:

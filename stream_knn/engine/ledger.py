@@ -54,6 +54,7 @@ from stream_knn.engine.events import (
 from stream_knn.index.probes import (
     DEAD,
     FROM,
+    LATE_BY,
     LEARNED_SO_FAR,
     NONE,
     OLDEST,
@@ -168,6 +169,7 @@ def _plan_teaching(
     scalars, vectors, time = rows.scalars[row], rows.vectors[row], rows.times[row, SCORED_AT]
     lo = _first_seen_at(rows, books, time)
     until = known_by(rows, lo, seq, time)
+    late_by = seq - until
     if until - lo < min(ENOUGH_SHARE * (seq - lo), ENOUGH):
         # A young model's first labels were asked about before it knew anything, which is no fault.
         tally[UNTUNED] += tally[LEARNED_COUNT] - tally[FORGOTTEN] > tally[LIVE]
@@ -187,6 +189,7 @@ def _plan_teaching(
         probes.plan[count, OWN] = own
         count += 1
     probes.plan[count - 1, TEACHES], probes.plan[count - 1, TARGETS] = seq, targets
+    probes.plan[count - 1, LATE_BY] = late_by
     return count
 
 

@@ -31,7 +31,8 @@ ERROR: Final = 1  # the mean absolute error, with outliers clipped
 LOW: Final = 2  # quantiles of the errors
 MIDDLE: Final = 3
 HIGH: Final = 4
-BAND: Final = 5
+BIAS: Final = 5  # their mean
+BAND: Final = 6
 
 MEMORY: Final = 1000  # samples, for the running figures
 ERRORS: Final = 1000

@@ -214,7 +214,7 @@ class Feed:
             offset = max(self.cursor.offset, self.read_ahead.unpacked_to)
         else:  # Transaction markers and compaction leave offsets that hold no message.
             offset = self.fetched_to
-        if offset == self.cursor.offset:
+        if offset == self.cursor.offset and taken is None:  # one tombstone may give two rows
             return None
         self.cursor = Cursor(offset, mark, self.cursor.rebirths)
         self.read_ahead.release(offset)

@@ -52,7 +52,7 @@ class Pipeline:
             return False
         self._steps.put_nowait((step, self._store.apply(step, is_brief=self._is_brief(step))))
         self._steps_taken += 1
-        return any(feed.fetched for feed in feeds)
+        return any(feed.fetched or feed.ready_count() for feed in feeds)
 
     def _is_brief(self, step: list[Piece]) -> bool:
         """Only on exact search: elsewhere, one sample may set off the rebuilding of a graph."""

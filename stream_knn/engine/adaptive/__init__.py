@@ -3,6 +3,7 @@
 - `experts`: a vote for each horizon and k, and their mixes.
 - `trend`: a small linear model, since neighbors cannot extrapolate.
 - `blend`: weighs the votes and the trend into calibrated figures.
+- `anchor`: pulls the blend toward plain nearest neighbors, where those do better.
 - `strays`: falls back on the whole window for a query unlike the recent samples.
 - `history`: the learned state as it was, so that a late label scores what was really said.
 - `metric`: the learned distance.

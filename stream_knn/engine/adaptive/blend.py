@@ -26,7 +26,7 @@ PLAIN: Final = (0.02, 0.5, 0.5, -0.1, 0.0)
 # Rows of a `fit` [PIECES + 3, PIECES], after the curvature matrix.
 COEFFICIENTS: Final = PIECES
 _GRADIENT: Final = PIECES + 1
-_PENDING: Final = PIECES + 2  # its first entry counts the samples since the last step
+_PENDING: Final = PIECES + 2  # the samples since the last step, and how stiff that step was
 
 _STEP_EVERY: Final = 8
 MEMORY: Final = 30_000
@@ -87,8 +87,11 @@ def refit(
 def _step(fit: Array, stiffness: float, work: Array) -> None:
     """Solve (curvature + stiffness) * move = gradient by elimination, and move."""
     fading, move = _STEP_EVERY / MEMORY, fit[_GRADIENT]
+    # What was fitted before the labels were known to be this late is pulled back as if it had been.
+    stiffening = max(stiffness - fit[_PENDING, 1], 0.0) if fit[_PENDING, 1] else 0.0
+    fit[_PENDING, 1] = max(stiffness, fit[_PENDING, 1] * (1 - fading))
     for piece in range(PIECES):
-        move[piece] -= fading * stiffness * (fit[COEFFICIENTS, piece] - PLAIN[piece])
+        move[piece] -= (fading * stiffness + stiffening) * (fit[COEFFICIENTS, piece] - PLAIN[piece])
         for other in range(PIECES):
             work[piece, other] = fit[piece, other] + stiffness * (piece == other)
             fit[piece, other] *= 1 - fading

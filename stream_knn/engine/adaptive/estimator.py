@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from stream_knn.batch import Array
+from stream_knn.engine.adaptive.anchor import new_anchor
 from stream_knn.engine.adaptive.blend import PIECES, new_fit
 from stream_knn.engine.adaptive.drift import moved_features, new_watch
 from stream_knn.engine.adaptive.experts import PER_HORIZON
@@ -68,6 +69,7 @@ class Adaptive(Estimator):
                 new_watch(horizons),
                 np.eye(horizons)[-1].copy(),
                 np.zeros((2, horizons)),
+                new_anchor(),
             )
             for _ in self.records
         ]

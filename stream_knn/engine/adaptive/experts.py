@@ -57,19 +57,39 @@ def drop_wild(labels: Array, center: float, spread: float) -> None:
 
 
 @inner
-def trim_extremes(labels: Array, spread: float) -> None:
-    """In each horizon, pull a lone extreme number in toward the next, so that it sways no mean."""
-    for horizon in range(len(labels) * (spread > 0)):
+def drop_spikes(labels: Array) -> None:
+    """In each horizon whose labels are equal but for one or two, leave those out, unless nearest."""
+    for horizon in range(len(labels)):
+        row, count, odd = labels[horizon], 0, 0
+        usual = row[2] if row[2] == row[3] or row[2] == row[4] else row[5]
+        for label in row:
+            count += label == label
+            odd += label == label and label != usual
+        if 0 < odd <= 2 < count - odd and usual in (row[0], row[1]):
+            for place in range(len(row)):
+                row[place] = usual if row[place] == usual else np.nan
+
+
+@inner
+def trim_extremes(labels: Array, spread: float) -> tuple[float, float]:
+    """In each horizon, pull a lone extreme number in toward the next, so that it sways no mean.
+
+    Returns the range of all the labels, widened on each side by its own width.
+    """
+    least, most = np.inf, -np.inf
+    for horizon in range(len(labels)):
         row = labels[horizon]
         highest, high, lowest, low = -np.inf, -np.inf, np.inf, np.inf
         for label in row:
             if label == label:
                 highest, high = max(highest, label), max(high, min(highest, label))
                 lowest, low = min(lowest, label), min(low, max(lowest, label))
-        if low <= high and max(highest - high, low - lowest) > LONE * spread:
+        least, most = min(least, lowest), max(most, highest)
+        if low <= high and max(highest - high, low - lowest) > LONE * spread > 0:
             for place in range(len(row)):
                 if row[place] == row[place]:
                     row[place] = min(max(row[place], low - LONE * spread), high + LONE * spread)
+    return least - (most - least), most + (most - least)
 
 
 @inner

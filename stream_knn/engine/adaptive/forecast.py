@@ -6,6 +6,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.batch import Array
+from stream_knn.engine.adaptive.anchor import list_offsets, pull
 from stream_knn.engine.adaptive.blend import (
     AGILE,
     BASE,
@@ -16,19 +17,23 @@ from stream_knn.engine.adaptive.blend import (
     add_evidence,
     softmax,
 )
+from stream_knn.engine.adaptive.experts import PER_HORIZON
 from stream_knn.engine.adaptive.history import History
 from stream_knn.engine.adaptive.memory import (
     AGILE_VOTE,
+    ANCHORED,
     BASE_RATE,
     BLENDED,
     FINAL,
     LEAD,
     LOG_BASE,
+    OFFSETS,
     OWN_VOTE,
     RECENT_TREND,
     SEEN,
     SPREAD,
     STEADY_VOTE,
+    Skills,
     Work,
 )
 from stream_knn.engine.adaptive.strays import FALLBACK
@@ -81,11 +86,11 @@ def weigh_evidence(
 
 @inner
 def blend_figures(
-    history: History, slot: int, fit: Array, first: int, is_class: bool, work: Work
+    history: History, slot: int, skills: Skills, first: int, is_class: bool, work: Work
 ) -> None:
     """Blend the evidence into the final figure, and give each horizon its share of the votes."""
     rows, losses, by_horizon = work.rows, history.losses[slot], work.lines[2]
-    blended, horizons = rows[BLENDED], len(work.labels) - 2
+    blended, horizons, fit = rows[BLENDED], len(work.labels) - 2, skills.fit
     for column in range(len(blended)):
         blended[column] = rows[LOG_BASE, column]
     add_evidence(fit, rows, blended)
@@ -93,6 +98,9 @@ def blend_figures(
         softmax(blended)
     else:
         blended[0] = history.beliefs[slot, BASE_RATE, 0] + blended[0] * losses[SPREAD]
+    whole = work.votes[len(work.votes) - PER_HORIZON :], work.labels[horizons - 1]
+    list_offsets(*whole, is_class, blended, rows[OFFSETS:], work.labels[-1])
+    pull(skills.anchor, rows[OFFSETS:], blended, rows[ANCHORED])
     # The blend earns its say: until it has seen some labels, the neighbors' vote stands.
     overruled = 1 / (1 + math.exp(2 * (OVERRULE - losses[LEAD])))
     overruled = max(overruled, 1 / (1 + (losses[SEEN] / 20) ** 2))
@@ -102,7 +110,7 @@ def blend_figures(
     steadiness = (1 - overruled) * steady / (agile + steady)
     for column in range(len(blended)):
         vote = rows[AGILE_VOTE, column]
-        rows[FINAL, column] = vote + (1 - overruled) * (blended[column] - vote)
+        rows[FINAL, column] = vote + (1 - overruled) * (rows[ANCHORED, column] - vote)
         rows[OWN_VOTE, column] = vote + steadiness * (rows[STEADY_VOTE, column] - vote)
     for horizon in range(horizons):
         share = (horizon >= first) / (horizons - first)

@@ -6,6 +6,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.batch import Array
+from stream_knn.engine.adaptive.anchor import learn_pulls
 from stream_knn.engine.adaptive.blend import (
     AGILE,
     STEADY,
@@ -21,10 +22,12 @@ from stream_knn.engine.adaptive.forecast import BASE_MEMORY, smoothed
 from stream_knn.engine.adaptive.history import NOW, History
 from stream_knn.engine.adaptive.memory import (
     AGILE_VOTE,
+    ANCHORED,
     BASE_RATE,
     BLENDED,
     LEAD,
     LOG_BASE,
+    OFFSETS,
     OWN_VOTE,
     RECENT_TREND,
     RESIDUAL,
@@ -132,7 +135,7 @@ def learn_mixes(
     for expert in range(len(work.votes)):
         loss = work.lines[3, expert] = loss_of(work.votes[expert], is_class, truth, error)
         losses[expert] = DISCOUNT * losses[expert] + loss
-    lead = loss_of(rows[BLENDED], is_class, truth, error)
+    lead = loss_of(rows[ANCHORED], is_class, truth, error)
     lead -= loss_of(rows[AGILE_VOTE], is_class, truth, error)
     losses[LEAD] = DISCOUNT * losses[LEAD] + lead / (1 + lag * (1 - DISCOUNT))
     # A class that is new, or a wild label among the neighbors, says nothing about the blend.
@@ -140,6 +143,19 @@ def learn_mixes(
     if rows[LOG_BASE, int(truth)] > -np.inf if is_class else is_tame:
         _residual(rows[BLENDED], is_class, truth, history.losses[slot, SPREAD], residual)
         refit(fit, rows, rows[BLENDED, : len(residual) * is_class], residual, lag, work.square)
+
+
+@inner
+def learn_anchor(
+    anchor: Array, is_class: bool, truth: float, shift: float, error: float, work: Work
+) -> None:
+    """`shift` is what a number's answer adds to its anchored figure, and `error` a usual miss."""
+    anchored, residual = work.rows[ANCHORED], work.rows[RESIDUAL]
+    if is_class:
+        _residual(anchored, True, truth, 0.0, residual)
+    else:
+        residual[0] = np.sign(truth - anchored[0] - shift)
+    learn_pulls(anchor, work.rows[OFFSETS:], residual, 1.0 if is_class else max(error, TINY))
 
 
 @inner

@@ -23,7 +23,9 @@ FINAL: Final = 8
 OWN_VOTE: Final = 9
 RESIDUAL: Final = 10
 LOG_BASE: Final = 11
-WORK_ROWS = 12
+ANCHORED: Final = 12
+OFFSETS: Final = 13  # a row for each of the plain votes
+WORK_ROWS = 16
 
 
 class Work(NamedTuple):
@@ -54,3 +56,4 @@ class Skills(NamedTuple):
     """[horizons]: each one's share of the latest vote."""
     closeness: Array
     """See `strays`."""
+    anchor: Array

@@ -9,6 +9,7 @@ from stream_knn.engine.adaptive.blend import TREND
 from stream_knn.engine.adaptive.drift import watch_horizons
 from stream_knn.engine.adaptive.experts import (
     cast_votes,
+    drop_spikes,
     drop_wild,
     first_steady,
     gather_labels,
@@ -25,6 +26,7 @@ from stream_knn.engine.adaptive.forecast import (
 )
 from stream_knn.engine.adaptive.history import NOW, History, save_before, slot_as_of
 from stream_knn.engine.adaptive.lessons import (
+    learn_anchor,
     learn_base_rate,
     learn_distance,
     learn_mean,
@@ -54,17 +56,15 @@ from stream_knn.engine.conformal import (
     confine,
     limits_of,
     score_number,
-    unit_of,
+    shift_to_median,
     usual_error,
     write_number,
 )
 from stream_knn.engine.events import copy_row
-from stream_knn.engine.level import clip
 from stream_knn.engine.verdict import (
     BAND,
     BASELINE_LOSS,
-    ERROR,
-    MIDDLE,
+    LAST_SPIKE,
     SPIKE,
     Record,
     Rule,
@@ -73,7 +73,7 @@ from stream_knn.engine.verdict import (
     write_shares,
 )
 from stream_knn.features.geometry import Geometry
-from stream_knn.index.probes import NONE, SLOT, TARGETS, TEACHES, TICK, UNTIL, Probes
+from stream_knn.index.probes import LATE_BY, NONE, SLOT, TARGETS, TEACHES, TICK, UNTIL, Probes
 from stream_knn.index.window import Rows
 from stream_knn.kernel import kernel
 from stream_knn.prediction import HORIZON, SIZE, TOO_FEW, VALUE, VOTE
@@ -112,10 +112,14 @@ def step_all(
         slot = slot_as_of(history, plan[UNTIL])
         lag = history.losses[NOW, LAG]
         gather_labels(rows, probes.seqs[probe], rule.target, labels)
-        if not is_class and history.losses[NOW, SEEN]:
+        reach = (0.0, 0.0)
+        if not is_class:
             spread = max(history.losses[NOW, SPREAD], record.figures[SPIKE])
-            drop_wild(labels, history.beliefs[NOW, BASE_RATE, 0], spread)
-            trim_extremes(labels, history.losses[slot, SPREAD] or spread)
+            if history.losses[NOW, SEEN]:
+                drop_wild(labels, history.beliefs[NOW, BASE_RATE, 0], spread)
+            if record.figures[LAST_SPIKE]:
+                drop_spikes(labels)
+            reach = trim_extremes(labels, history.losses[slot, SPREAD] or spread)
         if not cast_votes(labels, is_class, work.votes):
             if answer != NONE:
                 figures[answer], sheet.flags[answer, TOO_FEW] = np.nan, True
@@ -128,7 +132,7 @@ def step_all(
         terms = list_terms(basis, probes.scalars[probe], len(weights), work.lines[0], work.lines[1])
         evaluate(weights, work.lines[0, :terms], work.lines[1], work.rows[TREND])
         weigh_evidence(history, slot, lag, is_class, known, plan[TICK], work)
-        blend_figures(history, slot, skills.fit, first, is_class, work)
+        blend_figures(history, slot, skills, first, is_class, work)
 
         if is_class:
             loss = history.losses[slot, len(work.votes) + FALLBACK]
@@ -136,13 +140,13 @@ def step_all(
             share = strayness(skills.closeness, probes.distances[probe], loss, baseline_loss)
             fall_back(work, share, history.losses[slot, SEEN])
 
-        value, deviation, limits = final[0], 0.0, (0.0, 0.0)
+        value, deviation, to_median, limits = final[0], 0.0, 0.0, (0.0, 0.0)
         band = history.losses[slot, LEAD - BAND : LEAD]
         if not is_class:
+            value = final[0] = confine(value, reach)
             deviation = neighbors_deviation(labels, by_horizon, value)
             limits = limits_of(record, labels[-1])
-            # A median lies within one mean deviation of any center.
-            to_median = clip(unit_of(band[ERROR], value, deviation) * band[MIDDLE], deviation)
+            to_median = shift_to_median(band, value, deviation)
             value = confine(value + to_median, limits)
         if answer != NONE:
             out = figures[answer]
@@ -162,9 +166,10 @@ def step_all(
         seq = plan[TEACHES]
         save_before(history, seq)
         error, seen = usual_error(record, band), history.losses[NOW, SEEN]
-        history.losses[NOW, LAG] += (seq - plan[UNTIL] - lag) / min(seen + 1, LAG_MEMORY)
+        history.losses[NOW, LAG] += (plan[LATE_BY] - lag) / min(seen + 1, LAG_MEMORY)
         note_closeness(skills.closeness, probes.distances[probe], seen)
         learn_mixes(history, slot, skills.fit, is_class, truth, error, lag, work)
+        learn_anchor(skills.anchor, is_class, truth, to_median, error, work)
         if rule.target == 0:
             work.drifts[probe] = watch_horizons(skills.watch, work.lines[3])
             drifts += work.drifts[probe] != NONE

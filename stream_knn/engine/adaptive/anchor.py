@@ -1,0 +1,123 @@
+"""Pulls the blend toward plain votes of the whole window, as far as their record earns it.
+
+Where labels are late, the blend must be slow to move, since it weighs what is recent against what
+is old, and labels in flight together err together. Left at that, it would lose to plain nearest
+neighbors wherever those are nearly exact. How far to trust the nearest few is a question about
+each item and not about its time, so it can be learned at full speed however late the labels are.
+
+The weights are a convex combination, fitted by least squares with forgetting (stacked regression,
+after Breiman). For a number, the residual's sign stands in for it, which fits the absolute error.
+"""
+
+from typing import Final
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.engine.adaptive.experts import KS
+from stream_knn.kernel import inline, inner
+
+# The plain votes: of the nearest 4 and 12, and for a number the median of those 12.
+NEAR: Final = 0
+WIDER: Final = 1
+MEDIAN: Final = 2
+PLAIN_VOTES: Final = 3
+
+# Rows of an `anchor` [PLAIN_VOTES + 2, PLAIN_VOTES], after the votes' products with one another.
+_RESPONSE: Final = PLAIN_VOTES  # their products with what the blend missed by
+PULLS: Final = PLAIN_VOTES + 1
+
+MEMORY: Final = 2000  # labels
+# A pull stays at zero until the record clearly asks for it, so that noise alone costs nothing.
+THRESHOLD: Final = 2.0
+_RIDGE: Final = 1.0
+# The blend keeps some say, so that no class is ever ruled out.
+_MAX_PULL: Final = 0.98
+_FARTHEST: Final = 4.0  # usual errors; votes that disagree by more are scaled down to this
+
+
+def new_anchor() -> Array:
+    return np.zeros((PLAIN_VOTES + 2, PLAIN_VOTES))
+
+
+@inline
+def _median(labels: Array, ordered: Array) -> float:
+    count = 0
+    for label in labels:
+        if label == label and count < KS[2]:
+            place, count = count, count + 1
+            while place and ordered[place - 1] > label:
+                ordered[place], place = ordered[place - 1], place - 1
+            ordered[place] = label
+    middle: float = (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
+    return middle
+
+
+@inner
+def list_offsets(
+    votes: Array, labels: Array, is_class: bool, blended: Array, offsets: Array, scratch: Array
+) -> None:
+    """Write each plain vote less the blend into `offsets` [PLAIN_VOTES, columns].
+
+    `votes` and `labels` are the whole window's.
+    """
+    for column in range(len(blended)):
+        offsets[NEAR, column] = votes[1, column] - blended[column]
+        offsets[WIDER, column] = votes[2, column] - blended[column]
+        offsets[MEDIAN, column] = 0.0 if is_class else _median(labels, scratch) - blended[column]
+
+
+@inner
+def pull(anchor: Array, offsets: Array, blended: Array, anchored: Array) -> float:
+    """Write the blend as pulled, and return the plain votes' share of it."""
+    for column in range(len(blended)):
+        anchored[column] = blended[column]
+        for vote in range(PLAIN_VOTES):
+            anchored[column] += anchor[PULLS, vote] * offsets[vote, column]
+    share: float = anchor[PULLS, NEAR] + anchor[PULLS, WIDER] + anchor[PULLS, MEDIAN]
+    return share
+
+
+@inner
+def learn_pulls(anchor: Array, offsets: Array, residual: Array, unit: float) -> None:
+    """Learn from what the anchored figure missed by, in units of `unit`."""
+    pulls = anchor[PULLS]
+    for vote in range(PLAIN_VOTES + 1):
+        for other in range(PLAIN_VOTES):
+            anchor[vote, other] *= 1 - 1 / MEMORY
+    for column in range(len(residual)):
+        scale, response = unit, residual[column]
+        for vote in range(PLAIN_VOTES):
+            scale = max(scale, abs(offsets[vote, column]) / _FARTHEST)
+        for vote in range(PLAIN_VOTES):
+            response += pulls[vote] * offsets[vote, column] / scale
+        for vote in range(PLAIN_VOTES):
+            offset = offsets[vote, column] / scale
+            anchor[_RESPONSE, vote] += offset * response
+            for other in range(PLAIN_VOTES):
+                anchor[vote, other] += offset * offsets[other, column] / scale
+    _descend(anchor)
+
+
+@inline
+def _slope(anchor: Array, vote: int) -> float:
+    slope: float = anchor[_RESPONSE, vote] - THRESHOLD - _RIDGE * anchor[PULLS, vote]
+    for other in range(PLAIN_VOTES):
+        slope -= anchor[vote, other] * anchor[PULLS, other]
+    return slope
+
+
+@inline
+def _descend(anchor: Array) -> None:
+    """One sweep of coordinate descent: from the blend to each vote, and from vote to vote."""
+    pulls = anchor[PULLS]
+    for vote in range(PLAIN_VOTES):
+        spare = _MAX_PULL - pulls[NEAR] - pulls[WIDER] - pulls[MEDIAN]
+        move = _slope(anchor, vote) / (anchor[vote, vote] + _RIDGE)
+        pulls[vote] += max(min(move, spare), -pulls[vote])
+        other = (vote + 1) % PLAIN_VOTES
+        curvature = anchor[vote, vote] + anchor[other, other] - 2 * anchor[vote, other] + 2 * _RIDGE
+        move = (_slope(anchor, vote) - _slope(anchor, other)) / curvature
+        move = max(min(move, pulls[other]), -pulls[vote])
+        pulls[vote] += move
+        pulls[other] -= move

@@ -1,0 +1,196 @@
+"""What must hold in every simulated run, from the first row on. `faults_of` lists what does not."""
+
+import math
+import random
+import struct
+from collections import defaultdict
+from contextlib import contextmanager
+from unittest import mock
+
+import msgpack
+import numpy as np
+from aiokafka import TopicPartition
+
+from stream_knn.batch import OUTCOME, SAMPLE
+from stream_knn.engine.events import ID, MOMENT, ROLE
+from stream_knn.engine.join import Join
+from stream_knn.index.table import hash_ids
+from tests.simulation.driver import Driver
+from tests.simulation.scenario import DAY, draw
+
+ENOUGH_LABELS = 500
+# The mean loss of fewer answers than this says little about either model.
+ENOUGH_ANSWERS = 200
+TEXTBOOK_FACTOR = 1.1
+ONE_RECORD_CHANGE = 0.05
+# Where a loss is near zero, chance decides a ratio. So each bound allows this much more: a share of
+# the labels' mean deviation for a number, and a Brier score for a class.
+CHANCE = 0.005
+
+
+class Watcher:
+    """Follows one run, and knows only the messages and what the worker gives out."""
+
+    def __init__(self, scenario):
+        self._scenario, self.faults = scenario, []
+        self._ranges = defaultdict(lambda: (math.inf, -math.inf))
+        self._times, self._label_times = defaultdict(set), defaultdict(set)
+        self._labelled, self._forgotten, self._erased = set(), set(), set()
+        self.answers = {}
+        """For each item, its first answer and the number of items that had a label by then."""
+        self.overdue = 0
+
+    def on_start(self, offsets):
+        self._offsets, self._erased = offsets, set()
+
+    def on_step(self, records, replies):
+        for record in records:
+            _, topic, partition, id, value, _ = record.message
+            self._offsets[TopicPartition(topic, partition)] = record.offset + 1
+            if value is None:
+                self._forgotten.add(id)
+                self._erased.add(id)
+            elif id != "bad":
+                if topic == "queries" and (reply := replies.get((partition, record.offset))):
+                    self._check_answer(reply)
+                    self.answers.setdefault(id, (reply, len(self._labelled)))
+                self._note(id, value, is_label=topic != "queries")
+
+    def _note(self, id, value, is_label):
+        self._times[id].update([value["time"]] if "time" in value else ())
+        if is_label:
+            self._labelled.add(id)
+            self._label_times[id].add(value["label_time"])
+            self._widen("amount", value["amount"])
+        for time in self._times[id]:
+            for label_time in self._label_times[id]:
+                self._widen("days", (label_time - time) / DAY)
+
+    def _widen(self, target, label):
+        lowest, highest = self._ranges[target]
+        self._ranges[target] = min(lowest, label), max(highest, label)
+
+    def _check_answer(self, reply):
+        for id in self._forgotten.intersection(reply.neighbors.ids):
+            self.faults.append(f"forgotten: {id} is a neighbor of {reply.id}")
+        for target, estimate in reply.targets.items():
+            if isinstance(shares := estimate.probabilities, dict):
+                if shares and not abs(sum(shares.values()) - 1) < 1e-9:
+                    self.faults.append(f"bounds: {reply.id} has the probabilities {shares}")
+                for name in shares:
+                    if name.replace("-class", "") in self._forgotten:
+                        self.faults.append(f"forgotten: {name} is a class of {reply.id}")
+            elif estimate.value is not None:
+                lowest, highest = self._ranges[target]
+                for figure in (estimate.value, *(estimate.interval or ())):
+                    if not lowest - (highest - lowest) <= figure <= highest + (highest - lowest):
+                        cause = f"{target} of {reply.id} has {figure}, for {lowest} to {highest}"
+                        self.faults.append(f"bounds: {cause}")
+            if estimate.value is None and any(
+                e is not None for e in reply.neighbors.labels[target]
+            ):
+                self.faults.append(f"bounds: {reply.id} has neighbors but no {target}")
+
+    def on_snapshot(self, state):
+        saved = msgpack.packb(state, default=lambda value: value.tobytes())
+        for id in sorted(self._erased):
+            for secret in self._scenario.secrets[id]:
+                if (
+                    secret.encode() if isinstance(secret, str) else struct.pack("d", secret)
+                ) in saved:
+                    self.faults.append(f"forgotten: a snapshot holds {secret!r} of {id}")
+
+    @contextmanager
+    def watching(self, driver):
+        """See each item that the join passes on as late with no outcome, even for a moment."""
+        pair, targets = Join.pair, list(self._scenario.table["targets"])
+
+        def spy(*arguments):
+            for events, ids in pair(*arguments):
+                marks, times, labels = (each[: len(ids)] for each in (*events[:2], events.labels))
+                is_late = np.isin(marks[:, ROLE], (SAMPLE, OUTCOME)) & np.isnan(times[:, MOMENT])
+                is_late &= labels[:, targets.index("late")] == 1
+                if is_late.any():
+                    self._check_overdue(driver, set(marks[is_late, ID].tolist()))
+                yield events, ids
+
+        with mock.patch.object(Join, "pair", spy if "late" in targets else pair):
+            yield
+
+    def _check_overdue(self, driver, keys):
+        """An open transaction cannot be read, so in one only an outcome in its turn counts."""
+        self.overdue += len(keys)
+        for partition, log in driver.logs.items():
+            stable, high = driver.ends(partition)
+            for record in log[self._offsets[partition] : high * (partition.topic != "queries")]:
+                _, _, _, id, value, _ = record.message
+                if not (isinstance(value, dict) and id in self._scenario.dues):
+                    continue
+                if value["label_time"] > self._scenario.dues[id] or _key(id) not in keys:
+                    continue
+                before = [each.message.value for each in log[:stable]]
+                newest = max(
+                    (each.get("label_time", 0) for each in before if isinstance(each, dict)),
+                    default=0,
+                )
+                if record.offset < stable or value["label_time"] >= newest:
+                    self.faults.append(f"late: {id}, whose outcome waits on {partition}")
+
+
+def _key(id):
+    return int(np.uint64(next(hash_ids(np.array([id], object))) | 1).view(np.int64))
+
+
+def play(scenario, without=None, **model):
+    watcher = Watcher(scenario)
+    messages = [each for each in scenario.messages if each is not without]
+    Driver(scenario, messages, watcher, **model).run()
+    return watcher
+
+
+def losses(scenario, target, *runs, skip=None):
+    """Each run's mean loss on the answers that all gave after 500 labels, and what is chance."""
+    truths, estimates = [], []
+    for id, (_, labelled) in runs[0].answers.items():
+        truth = scenario.truth.get(id, {}).get(target)
+        if labelled >= ENOUGH_LABELS and truth is not None and id != skip:
+            found = [run.answers[id][0].targets[target] for run in runs if id in run.answers]
+            if len(found) == len(runs) and all(each.value is not None for each in found):
+                truths.append(truth)
+                estimates.append([_loss(each, truth) for each in found])
+    if len(truths) < ENOUGH_ANSWERS:
+        return None
+    scale = 1.0 if isinstance(truths[0], str) else np.abs(truths - np.mean(truths)).mean()
+    if len(set(truths)) == 1 and target == "amount":  # there is no deviation to go by
+        scale = scenario.unit / 10
+    return *np.mean(estimates, axis=0), CHANCE * scale
+
+
+def _loss(estimate, truth):
+    if not isinstance(truth, str):
+        return abs(estimate.value - truth)
+    shares = estimate.probabilities
+    return (sum(share**2 for share in shares.values()) - 2 * shares.get(truth, 0) + 1) / 2
+
+
+def faults_of(seed):
+    """The faults of one scenario, and how many comparisons of loss it allowed."""
+    scenario, chance = draw(seed), random.Random(seed)
+    odd = [each for each in scenario.messages if each.is_odd]
+    left_out = chance.choice(odd if odd and chance.random() < 0.7 else scenario.messages)
+    whole, textbook = play(scenario), play(scenario, adaptive=False)
+    less = play(scenario, without=left_out)
+    faults, compared = [each for run in (whole, textbook, less) for each in run.faults[:3]], 0
+    for target in scenario.table["targets"]:
+        if found := losses(scenario, target, whole, textbook):
+            ours, theirs, slack = found
+            compared += 1
+            if not ours <= TEXTBOOK_FACTOR * theirs + slack:
+                faults.append(f"textbook: {target} loses {ours:.4g}, against {theirs:.4g}")
+        if found := losses(scenario, target, whole, less, skip=left_out.key):
+            ours, theirs, slack = found
+            if not abs(ours - theirs) <= ONE_RECORD_CHANGE * ours + slack:
+                faults.append(
+                    f"one record: {target} loses {ours:.4g}, or {theirs:.4g} without {left_out}"
+                )
+    return [f"seed {seed} ({scenario.about}): {each}" for each in faults], compared
