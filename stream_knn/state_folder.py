@@ -33,7 +33,6 @@ class Slot:
         """Whether `load` met a damaged file."""
         self._set_aside = folder / f"{name}.damaged"
         self._lock_file = folder / f"{name}.lock"
-        self._purged = folder / "purged"  # empty; its time is that of the folder's last purge
         self._lock: int | None = None
 
     def exists(self) -> bool:
@@ -93,7 +92,6 @@ class Slot:
             self._set_aside.unlink(missing_ok=True)
             if self.current.exists() and not self.damaged:
                 self.previous.unlink(missing_ok=True)  # even if the disk is too full for more
-            self._purged.touch(0o600)
             write_snapshot(self.previous, tree)
         written = write_beside(self.current, tree)
         if not purge and self.current.exists():
@@ -101,12 +99,13 @@ class Slot:
         publish(written, self.current)
         self.damaged = False
 
-    def predates_purge(self) -> bool:
-        """Whether any shard of this folder has forgotten something since this one was saved."""
-        if not self._purged.exists():
-            return False
-        saved = [path.stat().st_mtime for path in (self.current, self.previous) if path.exists()]
-        return any(time <= self._purged.stat().st_mtime for time in saved)
+    def stamp(self) -> tuple[int, ...]:
+        """A value that changes whenever the current snapshot does."""
+        try:
+            status = self.current.stat()
+        except FileNotFoundError:
+            return ()
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
     def remove(self) -> None:
         for path in (self._set_aside, self.previous, self.current):

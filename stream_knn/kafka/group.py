@@ -8,13 +8,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Final
+from typing import Any, Final
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
-from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
 
 from stream_knn.kafka.connection import RETRY_SECONDS, Options, finish_within
+from stream_knn.kafka.feed import Cursor
+from stream_knn.kafka.offsets import as_commit
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +28,29 @@ HANDOVER_SECONDS: Final = 2.0
 
 
 class Group(ConsumerRebalanceListener):  # type: ignore[misc]
-    def __init__(self, name: str, options: Options, settle: Callable[[], Awaitable[None]]) -> None:
+    """`settle` commits what is under way, and `prepare` runs before each time that it joins."""
+
+    def __init__(
+        self,
+        name: str,
+        options: Options,
+        assignor: Any,
+        settle: Callable[[], Awaitable[None]],
+        prepare: Callable[[], Awaitable[None]],
+    ) -> None:
         self._consumer = AIOKafkaConsumer(
             **options,
             group_id=name,
             enable_auto_commit=False,
             auto_offset_reset="earliest",
-            # Range gives one worker the same partition of each topic, which shards need.
-            partition_assignment_strategy=(RangePartitionAssignor,),
+            partition_assignment_strategy=(assignor,),
             session_timeout_ms=SESSION_MS,
             heartbeat_interval_ms=HEARTBEAT_MS,
             metadata_max_age_ms=METADATA_MS,
         )
-        self._settle = settle
+        self._settle, self._prepare = settle, prepare
         self._owned: set[TopicPartition] = set()
-        self._committed: dict[TopicPartition, int] = {}
+        self._committed: dict[TopicPartition, Cursor] = {}
         self._assigned = asyncio.Event()
         self.rebalances = 0
         self.rebalancing_since: float | None = None
@@ -50,6 +59,13 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         self.rebalancing_since = time.monotonic()
         await self._consumer.start()
         self._consumer.subscribe(list(topics), listener=self)
+
+    def rejoin(self) -> None:
+        """Have the partitions assigned afresh, unless that is happening already."""
+        if self.rebalancing_since is None:
+            self._assigned.clear()
+            self.rebalancing_since = time.monotonic()
+            self._consumer.subscribe(list(self._consumer.subscription()), listener=self)
 
     async def run(self) -> None:
         """Poll, which keeps the membership alive and brings the coordinator's errors to light."""
@@ -69,6 +85,7 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         self.rebalancing_since = self.rebalancing_since or time.monotonic()
         if revoked:
             await finish_within(HANDOVER_SECONDS, self._settle())
+        await self._prepare()
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
         # Heartbeats stop in here and errors are swallowed, so the worker does the rest outside.
@@ -84,22 +101,17 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
             await self._assigned.wait()
         return self._owned
 
-    async def committed(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
-        offsets = await asyncio.gather(*map(self._consumer.committed, partitions))
-        pairs = zip(partitions, offsets, strict=True)
-        return {partition: offset for partition, offset in pairs if offset is not None}
-
-    async def commit(self, offsets: Mapping[TopicPartition, int]) -> None:
+    async def commit(self, cursors: Mapping[TopicPartition, Cursor]) -> None:
         committed = self._committed
         moved = {
-            partition: offset
-            for partition, offset in offsets.items()
-            if partition in self._owned and committed.get(partition) != offset
+            partition: cursor
+            for partition, cursor in cursors.items()
+            if partition in self._owned and committed.get(partition) != cursor
         }
         if not moved:
             return
         try:
-            await self._consumer.commit(moved)
+            await self._consumer.commit({each: as_commit(moved[each]) for each in moved})
         except (CommitFailedError, IllegalStateError):
             log.debug("a rebalance overtook a commit; the next owner answers those queries again")
         else:

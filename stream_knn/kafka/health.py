@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Final, TypeVar
 
+from aiokafka.errors import KafkaError, KafkaTimeoutError
+
 from stream_knn.config import Config
 from stream_knn.kafka.connection import RETRY_SECONDS, BrokerError
 from stream_knn.records.messages import RegistryUnavailable
@@ -43,6 +45,13 @@ class Health:
                 raise BrokerError(
                     f"{what}: {self.troubles[what]}; giving up after {self._patience:.0f} s"
                 )
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether the same request may succeed later."""
+    if isinstance(error, (TimeoutError, KafkaTimeoutError)):
+        return True
+    return isinstance(error, KafkaError) and bool(error.retriable)
 
 
 async def with_codec(config: Config, health: Health, work: Callable[[], T]) -> T:

@@ -80,6 +80,7 @@ class WorkerCollector(Collector):
         lag = self._topics | monitor.lag()
         yield _labeled(GaugeMetricFamily, "lag", "Offsets not yet applied.", "topic", lag)
         yield _gauge("shards", "Shards held.", len(store.shards))
+        yield _gauge("shards_outranked", "Shards with more history elsewhere.", monitor.outranked)
         yield _counter("rebalances", "Assignments received.", monitor.group.rebalances)
         oldest = min((shard.unsaved_since or now for shard in store.shards.values()), default=now)
         yield _gauge("snapshot_age_seconds", "Age of the oldest unsaved change.", now - oldest)

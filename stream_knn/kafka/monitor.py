@@ -59,6 +59,8 @@ class Monitor:
         """One for each shard."""
         self.early = 0
         """The outcomes whose query none of the shards has."""
+        self.outranked = 0
+        """The shards of which another worker has a copy with more history."""
         self._next_comparison = 0.0
         self._backlog: dict[TopicPartition, int] | None = None
         """The offsets still to reach before the worker is first ready."""

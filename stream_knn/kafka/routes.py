@@ -21,6 +21,8 @@ class Routes:
         for role, topic in given.items():
             if topic is not None:
                 self.roles[topic] = self.roles.get(topic, frozenset()) | {role}
+        self.sharded = {topics.samples, topics.queries}
+        """The topics whose partitions each belong to the shard of the same number."""
         self.outputs = [topics.predictions, topics.dead_letters, *[topics.keys] * self.keyed]
         self.topics = [*self.roles, *self.outputs]
         # Where outcomes are joined, a pipeline may have no topic of samples.
@@ -60,6 +62,9 @@ class Routes:
         if not self.keyed:
             return {None}
         return {each.partition for each in owned if each.topic == self._config.kafka.topics.queries}
+
+    def shard_count(self, counts: Mapping[str, int]) -> int:
+        return counts.get(self._config.kafka.topics.queries, 0)
 
     def only_asks(self, topic: str) -> bool:
         """Whether nothing on the topic is learned, held or forgotten."""

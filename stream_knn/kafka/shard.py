@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from aiokafka import TopicPartition
+from msgspec import structs
 
 from stream_knn.batch import ASK, FORGET, HOLD, OUTCOME, QUERY, Rejection
 from stream_knn.config import Config
@@ -16,6 +17,7 @@ from stream_knn.engine import Engine
 from stream_knn.errors import ConfigError
 from stream_knn.kafka.decoding import failure_of
 from stream_knn.kafka.feed import Cursor, Failure, Piece, Rows, transit_of
+from stream_knn.kafka.lineage import Lineage
 from stream_knn.kafka.replies import Answers
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class Shard:
     def __init__(self, config: Config, number: int | None, saved: dict[str, Any] | None) -> None:
         self.number, self._name = number, config.name
         self.cursors: dict[TopicPartition, Cursor] = {}
+        self.lineage = Lineage()
         self.is_cold = saved is None
         self.is_broken = False
         """Whether a step failed part-way. Such a state must never be saved."""
@@ -41,16 +44,27 @@ class Shard:
         if saved.get("name", config.name) != config.name:
             raise ConfigError(f"name = {config.name!r}, but this is the state of {saved['name']!r}")
         self.engine = Engine.from_state(config, saved["engine"])
-        for topic, partition, offset, mark, rebirths in saved.get("cursors", ()):
-            cursor = Cursor(offset, mark and tuple(mark), rebirths)
-            self.cursors[TopicPartition(topic, partition)] = cursor
+        self.cursors = cursors_in(saved)
+        self.lineage = Lineage(**saved["lineage"]) if "lineage" in saved else self._guess_lineage()
         if "cursors" not in saved:
             self._history_end = self.engine.stats().clock
 
+    def _guess_lineage(self) -> Lineage:
+        """A shard with more samples than its own partitions have given must have started warm."""
+        read = sum(each.offset for p, each in self.cursors.items() if p.partition == self.number)
+        return Lineage.unrecorded(is_surely_warm=self.engine.stats().learned > read)
+
     def state(self) -> dict[str, Any]:
         """The engine with the offsets that produced it, as a private copy."""
-        cursors = [[*partition, *cursor] for partition, cursor in self.cursors.items()]
-        return {"name": self._name, "engine": self.engine.state(), "cursors": cursors}
+        return {
+            "name": self._name,
+            "engine": self.engine.state(),
+            "cursors": [[*partition, *cursor] for partition, cursor in self.cursors.items()],
+            "lineage": structs.asdict(self.lineage),
+        }
+
+    def note_change(self) -> None:
+        self.unsaved_since = self.unsaved_since or time.monotonic()
 
     def apply(self, step: Sequence[Piece]) -> tuple[Answers | None, list[Failure]]:
         """Give the engine this shard's share of a step. Also returns the rows that it refused."""
@@ -72,11 +86,12 @@ class Shard:
                     self._check_gap(piece.partition.topic, rows, self._history_end)
             if piece.cursor.offset > cursor.offset:
                 self.cursors[piece.partition] = piece.cursor
-                self.unsaved_since = self.unsaved_since or time.monotonic()
+                self.note_change()
         if not parts:
             return None, []
         rows = Rows.merge(parts)
-        self.has_forgotten = self.has_forgotten or bool(rows.batch.roles.max() == FORGET)
+        if rows.batch.roles.max() == FORGET:
+            self.has_forgotten, self.lineage = True, self.lineage.forgetting()
         predictions = self.engine.process(rows.batch, transit_of(step, rows))
         refused = _failures(step, rows, predictions.refused) if predictions.refused else []
         if not len(predictions):
@@ -118,6 +133,13 @@ class Shard:
                 topic,
                 spell_time(begins),
             )
+
+
+def cursors_in(saved: dict[str, Any]) -> dict[TopicPartition, Cursor]:
+    return {
+        TopicPartition(topic, partition): Cursor(offset, mark and tuple(mark), rebirths)
+        for topic, partition, offset, mark, rebirths in saved.get("cursors", ())
+    }
 
 
 def _failures(step: Sequence[Piece], rows: Rows, refused: list[Rejection]) -> list[Failure]:

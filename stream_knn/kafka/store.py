@@ -3,18 +3,24 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar
 
+from aiokafka import TopicPartition
+from msgspec import structs
+
 from stream_knn.config import Config
-from stream_knn.errors import ConfigError
+from stream_knn.errors import ConfigError, UserError
 from stream_knn.kafka.connection import finish_within
-from stream_knn.kafka.feed import Failure, Piece
+from stream_knn.kafka.copies import Copies
+from stream_knn.kafka.feed import Cursor, Failure, Piece
+from stream_knn.kafka.lineage import Lineage
 from stream_knn.kafka.replies import Answers
 from stream_knn.kafka.shard import Shard
-from stream_knn.state_folder import WHOLE_MODEL, Slot, has_shards, shard_slot
+from stream_knn.state_folder import WHOLE_MODEL, Slot, has_shards
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +30,6 @@ T = TypeVar("T")
 HANDOVER_SECONDS: Final = 4.0
 # How long a snapshot waits for its predictions to be acknowledged and committed.
 SETTLE_SECONDS: Final = 3.0
-# In a shared folder, a shard is locked by its next owner within seconds. One that nobody has
-# locked for this long lives on in another folder, and what is here is a stale copy.
-ABANDONED_SECONDS: Final = 300.0
 _SPREAD_SECONDS: Final = 30.0  # for another worker that is copying a seed to the shards
 _LOCK_RETRY_SECONDS: Final = 0.05
 
@@ -47,15 +50,15 @@ class Store:
     """`settle` returns once every step so far is acknowledged and committed."""
 
     def __init__(self, config: Config, folder: Path, settle: Callable[[], Awaitable[None]]) -> None:
-        self._config, self._folder, self._settle = config, folder, settle
+        self._folder, self._settle = folder, settle
+        self.copies = Copies(config, folder)
         # One thread does all work on engines, in order, so that a copy falls between two steps.
         self._engine_thread = ThreadPoolExecutor(1, "engine")
         self._disk_thread = ThreadPoolExecutor(1, "snapshots")
         self._last_work: Future[Any] | None = None
         self._saving = asyncio.Lock()
         self._slots: dict[int | None, Slot] = {}
-        self._unlocked_since: dict[int, float] = {}
-        self._has_applied = False
+        self._has_changed = False
         self.shards: dict[int | None, Shard] = {}
         self.settle_seconds = SETTLE_SECONDS
         self.failures = 0
@@ -66,7 +69,7 @@ class Store:
 
     def apply(self, step: Sequence[Piece], *, is_brief: bool) -> "asyncio.Future[Result]":
         """A brief step runs right here if the thread is idle: handing it over would take longer."""
-        self._has_applied, shards = True, list(self.shards.values())
+        self._has_changed, shards = True, list(self.shards.values())
         if not is_brief or self._last_work is None or not self._last_work.done():
             return self.on_engine_thread(_apply, shards, step)
         applied: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
@@ -79,6 +82,15 @@ class Store:
 
     def was_damaged(self, shard: Shard) -> bool:
         return self._slots[shard.number].damaged
+
+    def note_replies(self, cursors: Mapping[TopicPartition, Cursor]) -> None:
+        """Have the replying cursors saved. Every snapshot holds them all, so one shard will do."""
+        moved = self.copies.replied.update(cursors)
+        # A shard that has no cursors is yet to be followed, and may still be refused.
+        shards = {number: shard for number, shard in self.shards.items() if shard.cursors}
+        for partition in moved if shards else ():
+            (shards.get(partition.partition) or next(iter(shards.values()))).note_change()
+            self._has_changed = True
 
     def lock_whole_model(self) -> None:
         if has_shards(self._folder):
@@ -102,8 +114,15 @@ class Store:
     def _spread(self, seed: Slot, partitions: int) -> None:
         if (tree := seed.load()) is None:
             raise ConfigError(f"{seed.current} is damaged; replay again, or remove it")
-        self._restore(None, seed, tree)
-        for slot in (shard_slot(self._folder, number) for number in range(partitions)):
+        stats = self.copies.build(None, seed, tree).engine.stats()
+        tree["lineage"] = structs.asdict(Lineage(inherited=stats.learned + stats.waiting))
+        slots = [self.copies.slot(number) for number in range(partitions)]
+        if any("cursors" in (slot.load() or ()) for slot in slots):
+            raise UserError(
+                f"{self._folder} holds both a warm start and a worker's shards; move away either "
+                f"{seed.current.name} or the shard-* files"
+            )
+        for slot in slots:
             if not slot.exists():
                 slot.save(tree)
         seed.remove()
@@ -117,24 +136,24 @@ class Store:
             for shard in gone:
                 del self.shards[shard.number]
                 self._slots.pop(shard.number).unlock()
+        come = numbers - self.shards.keys()
+        for number in come:
+            if number is not None and number not in self._slots:
+                self._slots[number] = self.copies.slot(number)
+        # All are locked before any is restored, or a standby in a shared folder would take them.
         deadline = time.monotonic() + HANDOVER_SECONDS
-        for number in numbers - self.shards.keys():
-            if number is not None:
-                self._slots[number] = self._slots.get(number) or shard_slot(self._folder, number)
-            slot = self._slots[number]
-            while not slot.lock() and time.monotonic() < deadline:
-                await asyncio.sleep(_LOCK_RETRY_SECONDS)
-            tree = await self.on_engine_thread(slot.load)
-            self.shards[number] = await self.on_engine_thread(self._restore, number, slot, tree)
+        slots = [self._slots[number] for number in come]
+        while (
+            slots := [each for each in slots if not each.lock()]
+        ) and time.monotonic() < deadline:
+            await asyncio.sleep(_LOCK_RETRY_SECONDS)
+        for number in come:
+            self.shards[number] = await self.on_engine_thread(self._restore, number)
 
-    def _restore(self, number: int | None, slot: Slot, tree: dict[str, Any] | None) -> Shard:
-        try:
-            shard = Shard(self._config, number, tree)
-        except ConfigError as error:
-            raise ConfigError(
-                f"{slot.current} does not fit this config, and is left as it was: {error}"
-            ) from None
-        if tree is not None:
+    def _restore(self, number: int | None) -> Shard:
+        slot = self._slots[number]
+        shard = self.copies.restore(number, slot)
+        if not shard.is_cold:
             stats = shard.engine.stats()
             log.info("restored %s: %d samples, %d waiting", slot.name, stats.size, stats.waiting)
         return shard
@@ -161,7 +180,7 @@ class Store:
                 for shard in shards
                 if self.shards.get(shard.number) is shard and self._slots[shard.number].lock()
             ]
-            if not held or not self._has_applied:  # the thread may be busy compiling
+            if not held or not self._has_changed:  # the thread may be busy compiling
                 return True
             copies = await self.on_engine_thread(_copy, held)
             if copies and self.settle_seconds:
@@ -170,34 +189,20 @@ class Store:
             return all([await self._write(copy) for copy in copies])
 
     async def _write(self, copy: _Copy) -> bool:
-        slot = self._slots[copy.shard.number]
+        number = copy.shard.number
+        slot = self._slots[number]
+        write = partial(self.copies.save, number, slot, copy.tree, purge=copy.purge)
         try:
-            await asyncio.get_running_loop().run_in_executor(
-                self._disk_thread, lambda: slot.save(copy.tree, purge=copy.purge)
-            )
+            await asyncio.get_running_loop().run_in_executor(self._disk_thread, write)
         except OSError as error:
-            self.failures += 1
-            log.error("cannot write %s: %s", slot.current, error.strerror)
+            self.note_failure(slot, error)
             await self.on_engine_thread(_mark_unsaved, copy)
             return False
         return True
 
-    def drop_stale_copies(self, partitions: int) -> None:
-        """Remove the snapshots of shards that live elsewhere, if they may hold forgotten items.
-
-        A worker with no shard reads no tombstones, and so cannot tell.
-        """
-        now = time.monotonic()
-        for number in range(partitions):
-            slot = shard_slot(self._folder, number)
-            if number in self._slots or not slot.exists() or not slot.lock():
-                self._unlocked_since.pop(number, None)
-                continue
-            since = self._unlocked_since.setdefault(number, now)
-            if now - since > ABANDONED_SECONDS and (slot.predates_purge() or not self.shards):
-                log.warning("removing %s: it is stale, and may hold forgotten items", slot.current)
-                slot.remove()
-            slot.unlock()
+    def note_failure(self, slot: Slot, error: OSError) -> None:
+        self.failures += 1
+        log.error("cannot write %s: %s", slot.current, error.strerror)
 
     def close(self) -> None:
         self._engine_thread.shutdown(wait=False, cancel_futures=True)

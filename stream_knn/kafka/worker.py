@@ -13,7 +13,8 @@ from typing import Any, Final
 
 import numpy as np
 from aiokafka import TopicPartition
-from aiokafka.errors import KafkaError, KafkaTimeoutError, OffsetOutOfRangeError
+from aiokafka.coordinator.assignors.range import RangePartitionAssignor
+from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from stream_knn.batch import QUERY, Batch
 from stream_knn.config import Config, load_config
@@ -27,17 +28,20 @@ from stream_knn.kafka.connection import (
     reach,
 )
 from stream_knn.kafka.decoding import Decoder
-from stream_knn.kafka.feed import NEVER, Cursor, merge_order
+from stream_knn.kafka.feed import merge_order
 from stream_knn.kafka.group import Group
-from stream_knn.kafka.health import PATIENCE_SECONDS, Health
+from stream_knn.kafka.health import PATIENCE_SECONDS, Health, is_passing
 from stream_knn.kafka.inputs import Inputs
 from stream_knn.kafka.monitor import Monitor
+from stream_knn.kafka.offsets import Offsets
 from stream_knn.kafka.partitioner import partitions_of
 from stream_knn.kafka.pipeline import Pipeline
 from stream_knn.kafka.publisher import Publisher
-from stream_knn.kafka.recovery import Recovery
+from stream_knn.kafka.recovery import Duties, Recovery
 from stream_knn.kafka.routes import Routes
-from stream_knn.kafka.store import SETTLE_SECONDS, Store
+from stream_knn.kafka.standby import Standby
+from stream_knn.kafka.standing import Standing
+from stream_knn.kafka.store import HANDOVER_SECONDS, SETTLE_SECONDS, Store
 from stream_knn.warm_up import COMPILING, warm_up
 
 log = logging.getLogger(__name__)
@@ -45,6 +49,9 @@ log = logging.getLogger(__name__)
 START_SECONDS: Final = 60.0  # for a broker that is starting beside the worker
 TICK_SECONDS: Final = 0.5  # between commits, and between looks at the cluster and the engine
 STALL_SECONDS: Final = 15.0  # a wait longer than a rebalance or a change of leader is a fault
+# Between looks at the other workers' offsets: little beside the time between snapshots.
+HEARING_SECONDS: Final = 5.0
+SURVEY_SECONDS: Final = 2.0  # With the handover, well within the time that a rebalance allows.
 
 
 @dataclass(frozen=True)
@@ -67,11 +74,16 @@ class Worker:
         self._decoder = decoder = Decoder(config, routes, health)
         self._store = store = Store(config, settings.state_dir, self._settle)
         self._cluster, self._inputs = Cluster(options, routes.topics), Inputs(options)
-        self._group = Group(config.name, options, self._settle)
-        self.monitor = monitor = Monitor(config, health, self._inputs, decoder, store, self._group)
-        self._recovery = Recovery(
-            config, routes, self._inputs, decoder, settings.cold_start, monitor.lost
+        self._offsets = offsets = Offsets(config.name, options)
+        self._standing = standing = Standing(routes, store, offsets)
+        self._standby = (
+            Standby(config, options, health, offsets, store, standing) if routes.keyed else None
         )
+        self._standing_by: asyncio.Task[None] | None = None
+        assignor = standing.assignor if routes.keyed else RangePartitionAssignor
+        self._group = Group(config.name, options, assignor, self._settle, self._prepare_to_join)
+        self.monitor = monitor = Monitor(config, health, self._inputs, decoder, store, self._group)
+        self._recovery = Recovery(config, routes, self._inputs, offsets, decoder, monitor.lost)
         self._pipeline = Pipeline(config, health, decoder, store, monitor)
         self._publisher = Publisher(config.kafka, options, self._pipeline.replies.shrink)
         self._tasks: list[asyncio.Task[None]] = []
@@ -101,6 +113,7 @@ class Worker:
             if not task.cancelled() and (error := task.exception()) and not self._ended.done():
                 self._ended.set_exception(error)
 
+        self._tasks = [each for each in self._tasks if not each.done()]
         self._tasks.append(task := asyncio.create_task(work))
         task.add_done_callback(on_done)
         return task
@@ -115,13 +128,16 @@ class Worker:
         routes.check_partitions(self._cluster.partitions)
         self._spawn(self._watch())
         await store.on_engine_thread(_load_kernels, config)
-        await asyncio.gather(self._inputs.start(), self._publisher.start())
-        if routes.keyed:
+        await asyncio.gather(self._inputs.start(), self._publisher.start(), self._offsets.start())
+        if standby := self._standby:
             shards = self._cluster.partitions[config.kafka.topics.queries]
             await store.spread_seed(shards)
             self._decoder.claims = claims = Claims(config, self._options, self._publisher, shards)
             await claims.start()
             self._spawn(claims.run())
+            standby.decoder.claims = claims
+            await standby.start(shards)
+            await self._survey_patiently()
         # Joining comes last, so that no query waits for a worker that cannot yet answer.
         await self._group.start(routes.roles)
         for work in (self._group.run, self._publisher.run, self.monitor.run):
@@ -129,6 +145,7 @@ class Worker:
         for task in (
             self._pipeline.reply(self._publisher),
             self._commit_often(),
+            self._hear_often(),
             self._save_often(),
         ):
             self._spawn(task)
@@ -145,7 +162,7 @@ class Worker:
             except OffsetOutOfRangeError:
                 self._followed = None
             except (KafkaError, TimeoutError) as error:
-                if isinstance(error, KafkaError) and not _is_passing(error):
+                if not is_passing(error):
                     raise
                 self._followed = None
                 self._health.report("reading", str(error) or "the broker does not answer")
@@ -163,17 +180,59 @@ class Worker:
         self._followed = None
         rebalance, counts = self._group.rebalances, self._cluster.partitions
         self._routes.check_partitions(counts)
+        if self._standing_by:
+            self._standing_by.cancel()
         await self._pipeline.flush()
-        await self._store.hold(self._routes.shards(owned))
-        committed, delivered = await self._group.committed(owned), self._pipeline.delivered
-        feeds = await self._recovery.follow(self._store, counts, owned, committed, delivered)
-        self._pipeline.delivered = {
-            feed.partition: Cursor(feed.answer_from, None, feed.cursor.rebirths)
-            for feed in feeds
-            if feed.answer_from != NEVER
-        }
+        store, numbers = self._store, self._routes.shards(owned)
+        await store.hold(numbers)
+        self._standing.note_assignment(numbers)
+        self.monitor.outranked = len(self._standing.outranked)
+        for shard in store.shards.values():
+            # What another worker's copy has is not lost, however little this one can rebuild.
+            is_safe = self._settings.cold_start or shard.number in self._standing.outranked
+            if shard.is_cold and not is_safe:
+                await self._recovery.refuse_amnesia(shard, counts, store.was_damaged(shard))
+        committed = await self._offsets.committed(self._routes.partitions(counts))
+        duties = Duties(owned, committed, self._pipeline.delivered, store.copies.replied)
+        await self._recovery.follow(store.shards.values(), counts, duties)
+        self._pipeline.delivered = dict(self._recovery.answered)
+        store.note_replies(committed | self._pipeline.delivered)
+        if self._standing.is_misreported():
+            self._group.rejoin()
+            return
         self._followed = rebalance, counts
         self.monitor.follow(owned)
+        if self._standby:
+            self._standing_by = self._spawn(self._stand_by(self._standby, counts))
+
+    async def _survey_patiently(self) -> None:
+        """Without a first survey, a stale copy would pass for a complete one."""
+        while True:
+            try:
+                await self._standing.survey(self._cluster.partitions)
+            except KafkaError as error:
+                if not is_passing(error):
+                    raise
+                self._health.report("reading", str(error))
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                return
+
+    async def _prepare_to_join(self) -> None:
+        if self._routes.keyed:
+            await finish_within(SURVEY_SECONDS, self._standing.survey(self._cluster.partitions))
+            self._standing.prepare_report()
+
+    async def _stand_by(self, standby: Standby, counts: dict[str, int]) -> None:
+        # In a shared folder, the shards' new owners must have time to lock them.
+        await asyncio.sleep(HANDOVER_SECONDS)
+        while True:
+            are_current = await standby.refresh(counts)
+            if self._standing.is_misreported():
+                await finish_within(SETTLE_SECONDS, self._settle())
+                self._group.rejoin()
+            pause = self._settings.snapshot_seconds if are_current else 0
+            await asyncio.sleep(max(TICK_SECONDS, pause))
 
     async def _settle(self) -> None:
         await self._pipeline.flush()
@@ -181,8 +240,21 @@ class Worker:
 
     async def _commit(self) -> None:
         if self._followed and self._followed[0] == self._group.rebalances:
-            delivered = self._pipeline.delivered.items()
-            await self._group.commit({partition: cursor.offset for partition, cursor in delivered})
+            self._store.note_replies(self._pipeline.delivered)
+            await self._group.commit(self._pipeline.delivered)
+
+    async def _hear(self) -> None:
+        """Note how far the other workers have replied."""
+        partitions = self._routes.partitions(self._cluster.partitions)
+        others = [each for each in partitions if each not in self._pipeline.delivered]
+        if others and self._group.rebalances:
+            committed = await self._offsets.committed(others)
+            self._store.note_replies(committed | self._pipeline.delivered)
+
+    async def _hear_often(self) -> None:
+        while True:
+            await asyncio.sleep(HEARING_SECONDS)
+            await finish_within(HEARING_SECONDS, self._hear())
 
     async def _commit_often(self) -> None:
         while True:
@@ -195,8 +267,6 @@ class Worker:
             await asyncio.sleep(min(TICK_SECONDS, interval))
             if (due := store.unsaved(interval)) and not await store.save(due):
                 await asyncio.sleep(interval)
-            if self._routes.keyed and self.monitor.is_ready:
-                store.drop_stale_copies(max(self._cluster.partitions.values(), default=0))
 
     async def _watch(self) -> None:
         """Notice each way in which a client waits in silence."""
@@ -221,14 +291,24 @@ class Worker:
         """Each wait on the broker has a deadline; together they come to four seconds."""
         self.monitor.is_stopping = True
         self._store.settle_seconds = 0
-        await finish_within(SETTLE_SECONDS, self._settle())
+        if self._standing_by:
+            self._standing_by.cancel()
+        await finish_within(SETTLE_SECONDS, self._settle(), self._hear())
         saved = await self._store.save(list(self._store.shards.values()))
         for task in self._tasks:
             task.cancel()
         self._store.close()
-        stops = [self._group.stop(), self._inputs.stop(), self._publisher.stop()]
-        stops += [self._decoder.claims.stop()] if self._decoder.claims else []
-        await finish_within(CLOSE_SECONDS, self._cluster.stop(), *stops)
+        clients: list[Any] = [
+            self._cluster,
+            self._group,
+            self._inputs,
+            self._offsets,
+            self._publisher,
+        ]
+        clients += filter(None, [self._decoder.claims, self._standby])
+        await finish_within(CLOSE_SECONDS, *(each.stop() for each in clients))
+        if self._standby:
+            self._standby.close()
         return saved
 
 
@@ -242,7 +322,3 @@ def load_own_kernels() -> None:
     partitions_of([b""], 1)
     config = load_config({"features": {"x": "number"}, "targets": {"y": "class"}})
     merge_order(Batch.blank(config, 0, QUERY), np.empty(0))
-
-
-def _is_passing(error: KafkaError) -> bool:
-    return bool(error.retriable) or isinstance(error, KafkaTimeoutError)

@@ -3,7 +3,15 @@
 import time
 
 import msgpack
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
 from confluent_kafka.admin import (
     AdminClient,
     AlterConfigOpType,
@@ -75,6 +83,23 @@ class Client:
         """What retention does, on demand."""
         _finish(self._admin.delete_records([TopicPartition(topic, 0, offset)]))
 
+    def drop_all(self, topic):
+        """What retention does to every partition, given time."""
+        ends = [TopicPartition(topic, n, OFFSET_END) for n in range(self.partitions(topic))]
+        _finish(self._admin.delete_records(ends))
+
+    def expire(self, group):
+        """What a week without members does to a group's offsets, as soon as it has none."""
+
+        def attempt():
+            try:
+                _finish(self._admin.delete_consumer_groups([group]))
+            except KafkaException as error:
+                return error.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND
+            return True
+
+        wait_for(attempt)
+
     def partitions(self, topic):
         return len(self._admin.list_topics(topic, timeout=WAIT_SECONDS).topics[topic].partitions)
 
@@ -102,14 +127,14 @@ class Client:
         finally:
             consumer.close()
 
-    def commit(self, group, topic, offset):
+    def commit(self, group, topic, offset, repeats=1):
         """Move the offset of a group, as soon as it has no members."""
         consumer = self.consumer(group)
 
         def attempt():
             try:
                 return consumer.commit(
-                    offsets=[TopicPartition(topic, 0, offset)], asynchronous=False
+                    offsets=[TopicPartition(topic, 0, offset)] * repeats, asynchronous=False
                 )
             except KafkaException:
                 return None

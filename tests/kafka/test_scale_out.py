@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from stream_knn.errors import ConfigError, UserError
-from stream_knn.kafka import monitor, store
+from stream_knn.kafka import monitor
 from tests.kafka.configs import JOINED, KEYED, LINE, ids, queries, samples, window, window_once
 
 pytestmark = pytest.mark.usefixtures("kafka")
@@ -123,8 +123,7 @@ async def test_dropping_the_key_from_a_config_is_refused(service):
             await shops.until(lambda: False)
 
 
-async def test_forgetting_reaches_the_copy_that_a_moved_shard_left_behind(service, monkeypatch):
-    monkeypatch.setattr(store, "ABANDONED_SECONDS", 0.5)
+async def test_forgetting_reaches_the_copy_that_a_moved_shard_left_behind(service):
     shops = service(KEYED, partitions=2)
     for partition, shop in enumerate("ab"):
         private = {"id": f"private-{shop}", "x": 1, "y": "a", "shop": shop}
