@@ -1,6 +1,6 @@
 """Kills, freezes and rebalances workers, and restarts their broker, while events stream in.
 
-Both ways to scale out run side by side, three workers each, on one Apache Kafka. Afterwards a
+Every way to scale out runs side by side, three workers each, on one Apache Kafka. Afterwards a
 verifier that reads only the topics checks that every query has an answer, and that each model holds
 every sample once, with its latest label.
 
@@ -18,6 +18,7 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from threading import Thread
+from typing import NamedTuple
 
 import msgpack
 
@@ -31,6 +32,19 @@ PARTITIONS = 6
 SHOPS = 50
 BURSTS = 100
 FREEZE_SECONDS = 8  # longer than the group's session, so the frozen worker is expelled
+
+
+class Mode(NamedTuple):
+    name: str
+    keyed: bool
+    shares_folder: bool
+
+
+MODES = (
+    Mode("replicas", keyed=False, shares_folder=False),
+    Mode("shards", keyed=True, shares_folder=True),
+    Mode("shards with a folder each", keyed=True, shares_folder=False),
+)
 
 
 @dataclass(frozen=True)
@@ -74,23 +88,23 @@ def synthetic_events(count, per_round, keyed, chance):
 class Fleet:
     """The workers of one model, and the events still to send them."""
 
-    def __init__(self, client, folder, plan, keyed, events):
+    def __init__(self, client, folder, plan, mode, events):
         table = {
             "features": {"x": "number"},
             "targets": {"y": "class"},
-            "fields": {"key": "shop"} if keyed else {},
+            "fields": {"key": "shop"} if mode.keyed else {},
             "window": {"size": plan.events},
             "model": {"adaptive": False, "k": 2, "scale": "none", "index": "exact"},
             "kafka": {"topics": {"outcomes": "outcomes"}},
         }
-        self.service, self.keyed = Service(client, folder, table, PARTITIONS), keyed
+        self.service, self.mode = Service(client, folder, table, PARTITIONS), mode
         self.events = list(events)[::-1]
         self.predictions = client.reader(self.service.topics.predictions, None)
         warm_up(lambda: None, self.service.config)  # or each worker would compile
         self.workers = list(map(self.spawn, range(WORKERS)))
 
     def spawn(self, number):
-        folder = self.service.folder / ("shared" if self.keyed else f"replica-{number}")
+        folder = self.service.folder / ("shared" if self.mode.shares_folder else f"own-{number}")
         return self.service.spawn("--snapshot-every", "1", state=folder)
 
     def send(self, producer, count):
@@ -156,12 +170,10 @@ def run(kafka, folder, plan, seed=1):
     with ExitStack() as stack:
         faults = schedule(plan, chance)
         per_round = BURSTS * math.ceil(plan.events / len(faults) / BURSTS)
-        fleets = [
-            Fleet(
-                client, folder, plan, keyed, synthetic_events(plan.events, per_round, keyed, chance)
-            )
-            for keyed in (False, True)
-        ]
+        fleets = []
+        for mode in MODES:
+            events = synthetic_events(plan.events, per_round, mode.keyed, chance)
+            fleets.append(Fleet(client, folder, plan, mode, events))
         for fleet in fleets:
             stack.enter_context(fleet.service)
             stack.callback(fleet.predictions.close)
@@ -178,7 +190,7 @@ def run(kafka, folder, plan, seed=1):
             print(f"struck: {fault} x{count}", file=sys.stderr)
         for fleet in fleets:
             fleet.wait_until_ready()
-        return {"shards" if f.keyed else "replicas": verify(f.service, producer) for f in fleets}
+        return {fleet.mode.name: verify(fleet.service, producer) for fleet in fleets}
 
 
 def read_inputs(service):
