@@ -69,7 +69,7 @@ class Scenario:
     unit: float
     messages: list[Message] = field(default_factory=list)
     truth: dict[str, dict] = field(default_factory=dict)
-    """Each item's right labels, whatever was sent."""
+    """Each item's right labels: its last, unless that is wild or far ahead."""
     dues: dict[str, float] = field(default_factory=dict)
     secrets: dict[str, list] = field(default_factory=dict)
     """For each item that gets a tombstone, the texts and numbers that only it has."""
@@ -199,8 +199,9 @@ class _Author:
         if self.stall and self.stall[0] < written < self.stall[1] and chance.random() < 0.6:
             written = self.stall[1]
         if self.skew and chance.random() < 0.15:
-            self.scenario.truth[id] = {}  # what its label says of its times cannot be foreseen
-            label = label | {"label_time": known + self.skew}
+            label, truth = label | {"label_time": known + self.skew}, self.scenario.truth[id]
+            truth["days"] += self.skew / DAY
+            truth["late"] = str(int(known + self.skew > self.scenario.dues[id]))
         if "times far ahead" in mess and chance.random() < 4 / self.count:
             label, is_odd = label | {"label_time": written + chance.uniform(1, 23) * HOUR}, True
         if "wild labels" in mess and chance.random() < 1.5 / self.count:

@@ -27,7 +27,7 @@ PLAIN_VOTES: Final = 3
 _RESPONSE: Final = PLAIN_VOTES  # their products with what the blend missed by
 PULLS: Final = PLAIN_VOTES + 1
 
-MEMORY: Final = 2000  # labels
+MEMORY: Final = 5000  # labels
 # A pull stays at zero until the record clearly asks for it, so that noise alone costs nothing.
 THRESHOLD: Final = 2.0
 _RIDGE: Final = 1.0

@@ -88,8 +88,8 @@ def _step(fit: Array, stiffness: float, work: Array) -> None:
     """Solve (curvature + stiffness) * move = gradient by elimination, and move."""
     fading, move = _STEP_EVERY / MEMORY, fit[_GRADIENT]
     # What was fitted before the labels were known to be this late is pulled back as if it had been.
-    stiffening = max(stiffness - fit[_PENDING, 1], 0.0) if fit[_PENDING, 1] else 0.0
-    fit[_PENDING, 1] = max(stiffness, fit[_PENDING, 1] * (1 - fading))
+    stiffening = stiffness - fit[_PENDING, 1] if fit[_PENDING, 1] else 0.0
+    fit[_PENDING, 1] = stiffness
     for piece in range(PIECES):
         move[piece] -= (fading * stiffness + stiffening) * (fit[COEFFICIENTS, piece] - PLAIN[piece])
         for other in range(PIECES):

@@ -24,7 +24,7 @@ EAGERNESS: Final = 2.0
 # The steady mix leaves out the horizons that are hardly longer than the widest vote, or than
 # the labels' lag.
 SHORTEST_STEADY: Final = 128
-LAGS: Final = 1.5
+LAGS: Final = 0.75
 # A label is a lone extreme this many spreads beyond all the other neighbors'.
 LONE: Final = 3.0
 

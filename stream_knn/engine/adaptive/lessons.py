@@ -40,8 +40,7 @@ from stream_knn.engine.adaptive.metric import Gradient, add_gradient
 from stream_knn.engine.adaptive.trend import descend, evaluate
 from stream_knn.engine.level import NEWEST, OUTLIER, TINY, WILD, Level, clip, is_off
 from stream_knn.features.geometry import Geometry
-from stream_knn.index.probes import TEACHES, Probes
-from stream_knn.index.table import mix
+from stream_knn.index.probes import Probes
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, inner
 
@@ -170,13 +169,16 @@ def learn_distance(
     spread: float,
     work: Work,
 ) -> None:
-    """Add the gradient at a few horizons, drawn by their share of the vote."""
+    """Add the gradient at a few horizons, evenly spaced by their share of the vote.
+
+    Drawn at random, they would make every later gain depend on whether one record had come.
+    """
     residual, by_horizon = work.rows[RESIDUAL], work.lines[2]
     merits, soft, horizons = work.labels[-2], work.labels[-1], len(probes.horizons)
     total = work.lines[3, : gradient.sums.shape[1]]
     _residual(work.rows[OWN_VOTE], is_class, truth, spread, residual)
     total[:] = 0.0
-    mark = (0.5 + (mix(probes.plan[probe, TEACHES]) >> 8 & 1023)) / 1024 / DRAWS
+    mark = 0.5 / DRAWS
     for horizon in range(horizons):
         mark -= by_horizon[horizon]
         if mark < 0:
