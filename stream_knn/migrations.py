@@ -42,7 +42,7 @@ def _from_2(engine: dict[str, Any]) -> None:
         number: _learner_from_2(each, kinds, classes)
         for number, each in enumerate(engine["learners"])
     }
-    engine["erasures"] = {"marks": np.empty((0, 2), np.int64), "times": np.empty((0, 3))}
+    engine["erasures"] = {"marks": np.empty((0, 2), np.int64), "times": np.empty((0, 2))}
     if join := engine["join"]:
         del join["newest_outcome"]
         join["watermark"] = _new_clock()
@@ -60,13 +60,13 @@ def _notes_from_2(notes: dict[str, Array], classes: list[list[str] | None]) -> d
             codes = np.array([*map(category_code, names), np.nan])
             column[:] = codes[np.fmin(column, len(names)).astype(np.intp)]
     forgotten = notes["marks"][:, 0] == 4
-    keys, (since, time) = notes["marks"][forgotten, 1], notes["times"][forgotten].T
+    keys, time = notes["marks"][forgotten, 1], notes["times"][forgotten, 1]
     for name in notes.keys() - {"ends"}:
         notes[name] = notes[name][~forgotten]
     notes["ends"] = np.array([0, len(notes["marks"]), len(notes["marks"])])
     return {
         "marks": np.column_stack([keys, np.ones_like(keys)]),
-        "times": np.column_stack([np.full_like(time, np.nan), time, since]),
+        "times": np.column_stack([np.full_like(time, np.nan), time]),
     }
 
 
@@ -92,6 +92,8 @@ def _learner_from_2(
         lowest = np.fmin.reduce(labels, initial=-1e-300 if is_signed else np.inf)
         record[0] = np.append(record[0], [lowest, np.fmax.reduce(labels, initial=-np.inf), 0, 0])
         record[1][5] = 0.0
+        for errors in (record[1][2:5], record[3]):  # some were in units of a spread of zero
+            errors.clip(-50, 50, out=errors)
         if kind == "class" and not len(record[2]):
             record[2] = np.zeros(1)
     for history in estimator.get("histories", ()):
@@ -104,10 +106,9 @@ def _learner_from_2(
 def _is_spoiled(learner: dict[str, Any], labels: Array) -> bool:
     """Whether version 2 got what it learned wrong, so that it is better learned again."""
     estimator, forgotten = learner["estimator"], learner["tally"][6]
-    for (figures, _, _, errors), column in zip(estimator["records"], labels.T, strict=True):
+    for (figures, *_), column in zip(estimator["records"], labels.T, strict=True):
         was_never_scored = figures[0] < np.count_nonzero(~np.isnan(column)) // 100
-        has_exploded = not (np.isfinite(figures).all() and np.abs(errors).max(initial=0) < 1e6)
-        if was_never_scored or has_exploded:
+        if was_never_scored or not np.isfinite(figures).all():
             return True
     learned = [
         part

@@ -145,7 +145,7 @@ def _load_rest(needs: _Needs) -> None:
     if needs.joins:
         events, batch = Events.allocate(1, 1, 0, 1), Batch.blank(plan.config, 1, ASK)
         events.marks[:], events.times[:] = ASK, 0
-        next(Join(plan.config, plan.layout).pair(events, batch, Erasures(plan.config).log, None))
+        next(Join(plan.config, plan.layout).pair(events, batch, Erasures(1).log, None))
 
 
 def _load_cells() -> None:

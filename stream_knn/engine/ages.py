@@ -7,7 +7,7 @@ stamped far ahead, and a backfill begins again from long ago. Neither may hide o
 import numpy as np
 
 from stream_knn.engine.clock import RECENT
-from stream_knn.index.window import CLOCK_AT, KNOWN_AT, Rows
+from stream_knn.index.window import ALIVE, CLOCK_AT, DIED, KNOWN_AT, Rows
 from stream_knn.kernel import inline, inner
 
 
@@ -30,16 +30,28 @@ def known_by(rows: Rows, lo: int, hi: int, time: float) -> int:
     return lo
 
 
-@inline
+@inner
 def is_older(rows: Rows, seq: int, hi: int, cutoff: float) -> bool:
     """Whether a sample was learned before `cutoff`. One with no time at all never was.
 
-    Its own time is believed only within what the labels' clock read then, and `RECENT` later.
+    It was learned no earlier than the labels' clock read when it came. Its own time is doubted if
+    three in four of the next samples are older.
     """
-    times = rows.times[seq - rows.base]
-    latest = rows.times[seq + RECENT - rows.base, CLOCK_AT] if seq + RECENT < hi else np.inf
-    is_before: bool = max(times[CLOCK_AT], min(times[KNOWN_AT], latest)) < cutoff
-    return is_before and times[KNOWN_AT] > -np.inf
+    row = seq - rows.base
+    known = rows.times[row, KNOWN_AT]
+    if known == -np.inf or not rows.times[row, CLOCK_AT] < cutoff:
+        return False
+    older = 0
+    for later in range(row + 1, row + 1 + RECENT * (known >= cutoff and seq + RECENT < hi)):
+        older += max(rows.times[later, KNOWN_AT], rows.times[later, CLOCK_AT]) < cutoff
+    is_before: bool = known < cutoff
+    return is_before or 4 * older >= 3 * RECENT
+
+
+@inline
+def _is_fresh(rows: Rows, seq: int, hi: int, cutoff: float) -> bool:
+    is_alive: bool = rows.stamps[seq - rows.base, DIED] == ALIVE
+    return is_alive and not is_older(rows, seq, hi, cutoff)
 
 
 @inner
@@ -50,11 +62,15 @@ def first_since(rows: Rows, lo: int, hi: int, cutoff: float) -> int:
     first, last = lo, hi
     while first < last:
         middle = (first + last) >> 1
-        if rows.times[middle - rows.base, CLOCK_AT] < cutoff:
+        if is_older(rows, middle, hi, cutoff):
             first = middle + 1
         else:
             last = middle
-    first = max(lo, first - RECENT)
-    while first < hi and is_older(rows, first, hi, cutoff):
+    # Near the boundary, samples may be out of order or dead.
+    while first < hi and not _is_fresh(rows, first, hi, cutoff):
         first += 1
+    seq = first - 1
+    while seq >= max(lo, first - RECENT):
+        first = seq if _is_fresh(rows, seq, hi, cutoff) else first
+        seq -= 1
     return first

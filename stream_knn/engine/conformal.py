@@ -139,7 +139,7 @@ def check_level(
     figures = record.figures
     is_due = figures[SCORED] <= NEWEST or figures[SCORED] % _CHECK_EVERY == 0
     if not is_due and abs(label - figures[MEAN]) <= OUTLIER * figures[BASELINE_LOSS]:
-        return Level(np.nan, np.nan)
+        return Level(np.nan, np.nan, np.nan)
     level = recent_level(rows, plan, target, scratch)
     if is_off(figures[BASELINE_LOSS], figures[SCORED], level):
         figures[MEAN], figures[BASELINE_LOSS] = level.center, level.spread

@@ -34,7 +34,7 @@ class Engine:
         self._plan = Plan(config)
         self._units = target_units(config)
         self._derives_labels = bool(self._units.any())
-        self._clocks, self._erasures = Clocks.begin(), Erasures(config)
+        self._clocks, self._erasures = Clocks.begin(), Erasures(config.join.size)
         self._join = Join(config, self._plan.layout) if config.joins else None
         self._blank = Learner(self._plan)
         """The one model or, with keys, the empty one that answers for a key that has none."""

@@ -1,6 +1,9 @@
 """Remembers which ids were forgotten, so that what is still on its way cannot bring them back.
 
-Only a hash of each id is kept, with times. These later events of a forgotten id are ignored:
+Only a hash of each id is kept, with two times, and only for the newest `join.size` of them. None
+goes by age, since a backfill may repeat an item after years.
+
+These later events of a forgotten id are ignored:
 
 - Any that was written before the forgetting. In a backlog, a tombstone can overtake its item.
 - A query that is no newer than the forgotten item, since it is that item's, late or repeated.
@@ -12,11 +15,9 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from stream_knn.batch import ASK, FORGET, SAMPLE, Array
-from stream_knn.config import Config
 from stream_knn.engine.events import (
     ID,
     KNOWN,
-    LABEL_CLOCK,
     MOMENT,
     ROLE,
     TIME,
@@ -38,7 +39,6 @@ REVIVED: Final = 2
 # Columns of `Log.times`.
 ERASED_AT: Final = 0  # the timestamp of the forgetting, or NaN
 ITEM_TIME: Final = 1  # the latest `time` that a query of the forgotten item can have
-SINCE: Final = 2  # the event time from which the entry ages
 
 # Entries of `Log.ends`.
 _HEAD: Final = 0
@@ -56,13 +56,12 @@ class Log(NamedTuple):
     times: Array
     table: Array
     size: int
-    max_age: float
 
 
 class Erasures:
-    def __init__(self, config: Config) -> None:
-        self._limits = config.join.size, float(config.join.max_age)
-        self.restore({"marks": np.empty((0, 2), np.int64), "times": np.empty((0, 3))})
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.restore({"marks": np.empty((0, 2), np.int64), "times": np.empty((0, 2))})
 
     def __bool__(self) -> bool:
         return bool(self.log.ends.item(_HELD))
@@ -80,11 +79,11 @@ class Erasures:
     def restore(self, state: dict[str, Any], spare: int = 0) -> None:
         held = len(state["marks"])
         capacity = held + held // 2 + spare + _MIN_SPARE
-        marks, times = np.zeros((capacity, 2), np.int64), np.zeros((capacity, 3))
+        marks, times = np.zeros((capacity, 2), np.int64), np.zeros((capacity, 2))
         marks[:held], times[:held] = state["marks"], state["times"]
         table = new_table(capacity)
         store_all(table, np.column_stack([marks[:held, KEY], np.arange(held)]))
-        self.log = Log(np.array([0, held, held]), marks, times, table, *self._limits)
+        self.log = Log(np.array([0, held, held]), marks, times, table, self._size)
 
 
 @inner
@@ -92,23 +91,6 @@ def _release(log: Log, row: int) -> None:
     remove(log.table, log.marks[row, KEY])
     log.marks[row, KEY] = 0
     log.ends[_HELD] -= 1
-
-
-@inner
-def _expire(log: Log, clock: float, written: float) -> None:
-    """An entry must be old by timestamps too: a backfill passes years of event time in minutes."""
-    ends = log.ends
-    while ends[_HEAD] < ends[_TAIL]:
-        row = ends[_HEAD]
-        if log.marks[row, KEY]:
-            if log.times[row, SINCE] == -np.inf:  # age counts from the first time seen
-                log.times[row, SINCE] = clock
-            is_old = log.times[row, SINCE] < clock - log.max_age
-            is_old &= not log.times[row, ERASED_AT] >= written - log.max_age
-            if not is_old and ends[_HELD] <= log.size:
-                return
-            _release(log, row)
-        ends[_HEAD] += 1
 
 
 @inner
@@ -131,8 +113,10 @@ def erase(log: Log, events: Events, at: int, item_time: float) -> None:
     log.times[row, ERASED_AT] = written
     guess = written if written == written else times[KNOWN]
     log.times[row, ITEM_TIME] = item_time if item_time > -np.inf else guess
-    log.times[row, SINCE] = max(times[KNOWN], times[LABEL_CLOCK])
-    _expire(log, times[LABEL_CLOCK], written)
+    while log.ends[_HELD] > log.size:
+        if log.marks[log.ends[_HEAD], KEY]:
+            _release(log, log.ends[_HEAD])
+        log.ends[_HEAD] += 1
 
 
 @inner
@@ -141,7 +125,6 @@ def screen(log: Log, events: Events, at: int) -> None:
     role, times = events.marks[at, ROLE], events.times[at]
     if role in (ASK, FORGET) or not log.ends[_HELD]:
         return
-    _expire(log, times[LABEL_CLOCK], times[WRITTEN])
     row = lookup(log.table, events.marks[at, ID])
     if row == ABSENT:
         return

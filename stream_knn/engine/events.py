@@ -22,7 +22,8 @@ KNOWN: Final = 2  # the same, but no earlier than recent labels agree on, and ne
 WRITTEN: Final = 3  # its timestamp, or NaN
 LABEL_CLOCK: Final = 4  # how far the labels have come
 QUERY_CLOCK: Final = 5
-TIMES: Final = 6
+PREVIOUS: Final = 6  # the moment of the last event before it that had one
+TIMES: Final = 7
 
 
 class Events(NamedTuple):

@@ -20,6 +20,7 @@ from stream_knn.engine.events import (
     LABEL_CLOCK,
     MODEL,
     MOMENT,
+    PREVIOUS,
     QUERY_CLOCK,
     ROLE,
     ROW,
@@ -121,6 +122,7 @@ def _stamp(
         role, written = roles[row], timestamps[row] if len(timestamps) else np.nan
         moment = time[row] if role <= ASK or np.isnan(label_time[row]) else label_time[row]
         moment = written if moment > written else moment
+        times[row, PREVIOUS] = state[_LAST]
         if role != ASK and role != FORGET and moment == moment:
             state[NEWEST] = max(state[NEWEST], moment)
             state[_BEFORE_LAST], state[_LAST] = state[_LAST], moment

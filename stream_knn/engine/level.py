@@ -22,9 +22,9 @@ OUTLIER: Final = 10.0  # spreads; a running spread takes in no more than this
 WILD: Final = 100.0  # spreads; a label this far off is taken for a mistake
 ROUNDING: Final = 1e-12  # a spread below this share of the level is only rounding
 TINY: Final = 1e-100  # dividing by less could overflow
-# The newest labels may lie close by chance, so a running spread is too wide only at many times
-# theirs, unless they are all that it rests on.
-_TOO_WIDE: Final = 100.0
+# The newest labels may lie close by chance, so a running spread is too wide only at many times their
+# whole reach. If they are all that it rests on, a few times their spread will do.
+_TOO_WIDE: Final = 30.0
 _TOO_WIDE_AT_FIRST: Final = 3.0
 
 
@@ -32,6 +32,8 @@ class Level(NamedTuple):
     center: float
     spread: float
     """The mean absolute deviation; 0 if most of the labels are equal, NaN if none was looked at."""
+    reach: float
+    """How far the farthest label lies from the median."""
 
 
 @inner
@@ -46,6 +48,7 @@ def recent_level(rows: Rows, plan: Array, target: int, ordered: Array) -> Level:
                 ordered[place], place = ordered[place - 1], place - 1
             ordered[place] = label
     median, low, high = ordered[count // 2], 0, count - 1
+    reach = max(median - ordered[low], ordered[high] - median)
     for _ in range(count // _WILD_ONE_IN):
         if median - ordered[low] > ordered[high] - median:
             low += 1
@@ -55,14 +58,14 @@ def recent_level(rows: Rows, plan: Array, target: int, ordered: Array) -> Level:
     for at in range(low, high + 1):
         inner_spread += abs(ordered[at] - median) / (high + 1 - low)
     if inner_spread <= max(ROUNDING * abs(median), TINY):
-        return Level(median, 0.0)
+        return Level(median, 0.0, reach)
     shift = spread = 0.0
     for at in range(count):
         ordered[at] = clip(ordered[at] - median, OUTLIER * inner_spread)
         shift += ordered[at] / count
     for at in range(count):
         spread += abs(ordered[at] - shift) / count
-    return Level(median + shift, spread)
+    return Level(median + shift, spread, reach)
 
 
 @inline
@@ -79,4 +82,5 @@ def is_off(spread: float, seen: float, level: Level) -> bool:
         return True
     if seen <= NEWEST:
         return spread > _TOO_WIDE_AT_FIRST * level.spread
-    return spread > _TOO_WIDE * level.spread > 0  # a run of equal labels is nothing unusual
+    # A run of equal labels is nothing unusual.
+    return level.spread > 0 and spread > _TOO_WIDE * level.reach

@@ -14,12 +14,12 @@ holds notes: outcomes that came early, and items that are settled.
 - Both stores drop their oldest entries when they are full.
 """
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.batch import ASK, FORGET, OUTCOME, SAMPLE, Array
-from stream_knn.engine.clock import advance
+from stream_knn.engine.clock import SEEN, advance
 from stream_knn.engine.desk import (
     DEADLINE,
     DUES,
@@ -58,6 +58,7 @@ from stream_knn.engine.events import (
     LABEL_CLOCK,
     MODEL,
     MOMENT,
+    PREVIOUS,
     QUERY_CLOCK,
     ROLE,
     ROW,
@@ -68,6 +69,9 @@ from stream_knn.engine.events import (
 from stream_knn.index.probes import NONE
 from stream_knn.index.table import ABSENT, lookup, store
 from stream_knn.kernel import inline, inner, kernel
+
+# Until this many labels have closed an item, their quartile is only the earliest of them.
+_FIRST_CLOSINGS: Final = 4
 
 
 class Incoming(NamedTuple):
@@ -311,8 +315,13 @@ def _move_watermark(desk: Desk, events: Events, at: int) -> float:
         time = events.times[at, KNOWN]
         for unit in desk.units:
             time = -np.inf if unit == DEADLINE else time
+    if time == -np.inf:
+        return time
+    reading = advance(desk.watermark, time)
+    if desk.watermark[SEEN] < _FIRST_CLOSINGS:  # any other event may bear this one out
+        reading = max(reading, events.times[at, PREVIOUS])
     # The first of a backfill is far behind the clock, and so are the items that wait for the rest.
-    return time if time == -np.inf else min(advance(desk.watermark, time), time)
+    return min(reading, time)
 
 
 @kernel

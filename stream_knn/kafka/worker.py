@@ -42,6 +42,7 @@ from stream_knn.kafka.routes import Routes
 from stream_knn.kafka.standby import Standby
 from stream_knn.kafka.standing import Standing
 from stream_knn.kafka.store import HANDOVER_SECONDS, SETTLE_SECONDS, Store
+from stream_knn.kafka.unpacking import load_kernel
 from stream_knn.warm_up import COMPILING, warm_up
 
 log = logging.getLogger(__name__)
@@ -320,5 +321,6 @@ def _load_kernels(config: Config) -> None:
 def load_own_kernels() -> None:
     """Load or compile the kernels that a worker needs besides the engine's."""
     partitions_of([b""], 1)
+    load_kernel()
     config = load_config({"features": {"x": "number"}, "targets": {"y": "class"}})
     merge_order(Batch.blank(config, 0, QUERY), np.empty(0))

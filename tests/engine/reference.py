@@ -1,9 +1,25 @@
-"""The window and the join as the manual describes them, one event at a time, in plain Python."""
+"""The window and the join as the manual describes them, one event at a time, in plain Python.
+
+Its times must be roughly in order: it has no rule for a sample that is stamped far ahead.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import dropwhile
+from math import inf
 
 from xxhash import xxh3_64_intdigest
+
+
+class Clock:
+    def __init__(self):
+        self.times, self.reading = [], -inf
+
+    def advance(self, time):
+        self.times.append(time)
+        recent = sorted(self.times[-32:])
+        self.reading = recent[len(recent) // 4] if len(recent) > 1 else -inf
+        return self.reading
 
 
 @dataclass
@@ -11,7 +27,7 @@ class Item:
     state: str
     since: float
     x: float | None = None
-    time: float | None = None
+    time: float = -inf
     due: float | None = None
     labels: dict = field(default_factory=dict)
 
@@ -22,86 +38,125 @@ class Reference:
     def __init__(self, k, size, max_age, join_size, join_max_age):
         self.k, self.size, self.max_age = k, size, max_age
         self.join_size, self.join_max_age = join_size, join_max_age
-        self.window, self.waiting, self.notes = {}, {}, {}
-        self.clock = self.newest_outcome = 0
+        self.window, self.waiting, self.notes, self.erased = {}, {}, {}, {}
+        self.labels, self.queries, self.watermark = Clock(), Clock(), Clock()
+        self.clock = self.previous = self.last = -inf
         self.counts = Counter()
 
     def query(self, id, x, time, due):
-        self._advance(time)
-        others = [(abs(x - s[0]), name, s[1]) for name, s in self.window.items() if name != id]
+        self.queries.advance(time)
+        self.last = time
+        erasure = self.erased.get(id)
+        is_ignored = erasure and erasure.state != "revived" and time <= erasure.time
+        if not is_ignored:
+            self._expire()
+        seen = list(dropwhile(lambda each: each[1][2] < time - self.max_age, self.window.items()))
+        others = [(abs(x - s[0]), name, s[1]) for name, s in seen if name != id]
         others.reverse()  # the newer is nearer on a tie
         nearest = sorted(others, key=lambda each: each[0])[: self.k]
-        answer = nearest, len(self.window), self.counts["learned"]
+        answer = nearest, len(seen), self.counts["learned"]
+        if is_ignored:
+            return answer
+        if erasure:
+            erasure.state = "revived"
         note = self.notes.get(id)
-        if note and note.state == "forgotten" and time > note.time:
-            note = self.notes.pop(id) and None
         if note and note.state == "early":
-            note.state, note.due = "settled", due
-            self._learn(id, x, note, time)
+            note.state, note.due, note.time = "settled", due, time
+            self._learn(id, x, note, note.since, note.since)
         elif not note and id not in self.waiting:
-            self.waiting[id] = Item("waiting", self.clock, x, time, due)
-            self._expire()
+            self.waiting[id] = Item("waiting", max(time, self.clock), x, time, due)
+            self._trim(self.waiting, -inf)
         return answer
 
     def outcome(self, id, time, amount):
-        self._advance(time, is_label=True)
-        query = self.waiting.pop(id, None)
-        if query:
-            self.notes[id] = Item("settled", self.clock, due=query.due)
-        note = self.notes.setdefault(id, Item("early", self.clock))
-        if note.state != "forgotten":
-            adds_a_target = amount is not None and "amount" not in note.labels
-            if not (adds_a_target and note.labels.get("done", float("inf")) < float("inf")):
-                note.labels["done"] = time
-            if amount is not None:
-                note.labels["amount"] = amount
-            self._learn(id, query.x if query else None, note, time)
+        known = self._stamp(time)
+        if (erasure := self.erased.get(id)) and erasure.state != "revived":
+            return
         self._expire()
+        closes, query = self._is_open(id), self.waiting.pop(id, None)
+        since = max(known, self.clock)
+        if query:
+            self.notes[id] = Item("settled", since, time=query.time, due=query.due)
+        note = self.notes.setdefault(id, Item("early", since))
+        adds_a_target = amount is not None and "amount" not in note.labels
+        if not (adds_a_target and note.labels.get("done", inf) < inf):
+            note.labels["done"] = time
+        if amount is not None:
+            note.labels["amount"] = amount
+        self._learn(id, query.x if query else None, note, time, known)
+        self._close(closes, time, known)
 
     def sample(self, id, x, time, due, amount):
-        self._advance(time, is_label=True)
-        self.waiting.pop(id, None)
-        if id in self.notes and self.notes[id].state == "forgotten":
-            del self.notes[id]
-        note = self.notes.setdefault(id, Item("settled", self.clock))
-        note.state, note.due = "settled", due
-        note.labels = {"done": time} | ({} if amount is None else {"amount": amount})
-        self._learn(id, x, note, time)
+        known = self._stamp(time)
+        if erasure := self.erased.get(id):
+            erasure.state = "revived"
         self._expire()
+        closes = self._is_open(id)
+        self.waiting.pop(id, None)
+        note = self.notes.setdefault(id, Item("settled", max(known, self.clock)))
+        note.state, note.due, note.time = "settled", due, time
+        note.labels = {"done": time} | ({} if amount is None else {"amount": amount})
+        self._learn(id, x, note, time, known)
+        self._close(closes, time, known)
 
     def forget(self, id, time):
         self._expire()
-        self.waiting.pop(id, None)
-        self.notes.pop(id, None)
-        self.notes[id] = Item("forgotten", self.clock, time=time)
+        gone = [store.pop(id) for store in (self.waiting, self.notes, self.erased) if id in store]
+        latest = max([time, *(each.time for each in gone)])
+        self.erased[id] = Item("forgotten", max(time, self.clock), time=latest)
+        self._trim(self.erased, -inf)
         self.counts["forgotten"] += self.window.pop(id, None) is not None
-        self._expire()
 
-    def _advance(self, time, is_label=False):
-        self.clock = max(self.clock, time)
-        self._expire()
-        if is_label:
-            self.newest_outcome = max(self.newest_outcome, time)
-            overdue = [id for id, query in self.waiting.items() if query.due < self.newest_outcome]
-            for id in sorted(overdue, key=lambda id: (self.waiting[id].due, _signed_hash(id))):
+    def _stamp(self, time):
+        reading, self.previous, self.last = self.labels.advance(time), self.last, time
+        self.clock = max(self.clock, reading) if len(self.labels.times) > 32 else reading
+        return max(time, reading)
+
+    def _is_open(self, id):
+        return id in self.waiting or (id in self.notes and self.notes[id].labels["done"] == inf)
+
+    def _close(self, closes, time, known):
+        self._trim(self.notes, -inf)
+        if not closes:
+            return
+        reading = self.watermark.advance(time)
+        passed = min(max(reading, self.previous if len(self.watermark.times) < 4 else -inf), time)
+        ends = {id: self._end_of(query) for id, query in self.waiting.items()}
+        for id in sorted(ends, key=lambda id: (ends[id][0], _signed_hash(id))):
+            if ends[id][0] < passed:
                 query = self.waiting.pop(id)
-                note = Item("settled", self.clock, due=query.due, labels={"done": float("inf")})
-                self.notes[id] = note
-                self.counts["overdue"] += 1
-                self._learn(id, query.x, note, self.clock)
-                self._expire()
+                self.counts[ends[id][1]] += 1
+                if ends[id][1] == "overdue":
+                    since, labels = max(known, self.clock), {"done": inf}
+                    note = Item("settled", since, None, query.time, query.due, labels)
+                    self.notes[id] = note
+                    self._learn(id, query.x, note, inf, known)
+                    self._trim(self.notes, -inf)
+
+    def _end_of(self, query):
+        """A query that came long after both its times may have had its outcome already."""
+        if query.due < query.since and query.time < query.since - self.join_max_age:
+            return query.since + self.join_max_age, "expired"
+        return query.due, "overdue"
 
     def _expire(self):
-        for store in (self.waiting, self.notes):
-            for id, item in list(store.items()):
-                if len(store) > self.join_size or item.since < self.clock - self.join_max_age:
-                    del store[id]
-                    self.counts[{"waiting": "expired", "early": "unmatched"}.get(item.state)] += 1
-        for id, (_, _, learned_at) in list(self.window.items()):
-            if len(self.window) > self.size or learned_at < self.clock - self.max_age:
-                del self.window[id]
+        self._trim(self.notes, min(self.clock, self.queries.reading))
+        self._evict()
 
-    def _learn(self, id, x, note, time):
+    def _trim(self, store, clock):
+        for id, item in list(store.items()):
+            if len(store) <= self.join_size and item.since >= clock - self.join_max_age:
+                return
+            del store[id]
+            self.counts[{"waiting": "expired", "early": "unmatched"}.get(item.state)] += 1
+
+    def _evict(self):
+        for id, (_, _, learned_at) in list(self.window.items()):
+            if len(self.window) <= self.size and learned_at >= self.clock - self.max_age:
+                return
+            del self.window[id]
+
+    def _learn(self, id, x, note, time, known):
         """With no `x`, amend the sample in the window, if it is still there."""
         labels = {"amount": note.labels["amount"]} if "amount" in note.labels else {}
         if note.due is not None:
@@ -116,8 +171,8 @@ class Reference:
         elif old is None or old[:2] != (x, labels):
             self.counts["corrected" if old else "learned"] += 1
             self.window.pop(id, None)
-            self.window[id] = x, labels, self.clock
-            self._expire()
+            self.window[id] = x, labels, max(known, self.clock)
+            self._evict()
 
 
 def _signed_hash(id):

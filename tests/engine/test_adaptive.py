@@ -182,13 +182,13 @@ def test_tuning_sees_nothing_learned_after_a_samples_own_time():
     assert leaky_believed < 0.1 < real < leaky_real
 
 
-def test_a_sample_whose_old_window_has_gone_is_learned_but_not_scored():
+def test_a_sample_whose_old_window_has_gone_is_scored_against_what_is_left():
     points, labels = ring(8, 3000)
     config = configure(2, window=200)
     engine = Engine(config)
     engine.process(late_labels(config, points, labels, 500))
     stats = engine.stats()
-    assert (stats.learned, stats.quality["y"].scored) == (3000, 0)
+    assert stats.learned == 3000 and stats.quality["y"].scored > 2990
     assert stats.untuned > 2700
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, Batch
+from stream_knn.batch import ASK, FORGET, OUTCOME, QUERY, SAMPLE, Batch
 from stream_knn.engine import Engine
 from tests.engine.reference import Reference
 from tests.streams import configure, events, in_pieces, queries
@@ -29,7 +29,7 @@ def test_any_order_and_batching_agrees_with_the_reference_model(seed):
     )
     roles = rng.choice([QUERY, OUTCOME, SAMPLE, FORGET], count, p=[0.5, 0.35, 0.1, 0.05])
     names = (rng.integers(ids, size=count) + np.arange(count) // 20).astype(str).tolist()
-    times = np.arange(count) // 2 + rng.integers(1, 30, count)
+    times = np.arange(count) // 2 + rng.integers(1, 8, count)
     xs, dues = rng.integers(12, size=count), times + rng.integers(0, 60, count)
     amounts = rng.choice([1, 2, NAN], count)
     batch = events(config, roles, xs, amounts, times, ids=names, time=times, label_time=times)
@@ -73,22 +73,31 @@ class Shop:
         batch = events(self.config, role, [x], ids=[id], time=day * DAY, label_time=day * DAY)
         batch.starts[0] = np.multiply(starts, DAY)
         for column, label in zip(batch.labels, labels or [day * DAY], strict=False):
-            column[0] = label
+            column[0] = None if column.dtype == object and labels is None else label
         self.engine.process(batch)
 
+    def deliver_others(self, day, labels=None, count=32):
+        """Enough other items are asked about and delivered to move every clock to this day."""
+        for role in (QUERY, OUTCOME):
+            for number in range(count):
+                self.send(role, f"other {day} {number}", day, starts=day + 99, labels=labels)
+
     def learned(self, target="late"):
-        [got] = self.engine.process(queries(self.config, [0.0], ids=["probe"])).to_list()
-        return dict(zip(got.neighbors.ids, got.neighbors.labels[target], strict=True))
+        """The labels in the window, less those of `deliver_others`."""
+        [got] = self.engine.process(events(self.config, ASK, [0.0], ids=["probe"])).to_list()
+        labels = zip(got.neighbors.ids, got.neighbors.labels[target], strict=True)
+        return {id: label for id, label in labels if not id.startswith("other ")}
 
 
-def test_an_item_is_late_as_soon_as_the_outcomes_pass_its_due_time():
+def test_an_item_is_late_once_the_outcomes_pass_its_due_time():
     shop = Shop()
     shop.send(QUERY, "slow", 0, starts=5)
-    shop.send(QUERY, "fast", 1, starts=9)
-    shop.send(OUTCOME, "fast", 6)
-    assert shop.learned() == {"slow": "1", "fast": "0"}
+    shop.deliver_others(4)
+    assert shop.learned() == {}
+    shop.deliver_others(6)
+    assert shop.learned() == {"slow": "1"}
     shop.send(OUTCOME, "slow", 20)
-    assert (shop.engine.stats().learned, shop.engine.stats().corrected) == (2, 0)
+    assert (shop.engine.stats().learned, shop.engine.stats().corrected) == (65, 0)
 
 
 def test_a_stalled_outcomes_feed_marks_nothing_late():
@@ -110,9 +119,9 @@ def test_labels_may_be_early_repeated_corrected_or_absent():
         shop.send(QUERY, id, 1)
     for id, label in (("twice", "a"), ("twice", "a"), ("corrected", "a"), ("corrected", "b")):
         shop.send(OUTCOME, id, 2, labels=[label])
-    shop.send(QUERY, "much later", 62)
+    shop.deliver_others(63, ["a"])
     stats = shop.engine.stats()
-    assert (stats.learned, stats.corrected, stats.expired, stats.unmatched) == (3, 1, 1, 1)
+    assert (stats.learned, stats.corrected, stats.expired, stats.unmatched) == (35, 1, 1, 1)
     assert shop.learned("y") == {"early": "a", "twice": "a", "corrected": "b"}
 
 
@@ -121,8 +130,9 @@ def test_a_cancelled_order_is_never_late_even_if_its_query_is_repeated():
     shop.send(QUERY, "cancelled", 0, starts=5)
     shop.send(FORGET, "cancelled", 1)
     shop.send(QUERY, "cancelled", 0, starts=5)
-    shop.send(SAMPLE, "other", 30, starts=40)
-    assert shop.learned() == {"other": "0"}
+    shop.send(QUERY, "kept", 0, starts=5)
+    shop.deliver_others(30)
+    assert shop.learned() == {"kept": "1"}
 
 
 def test_other_targets_follow_an_overdue_deadline():
@@ -131,18 +141,19 @@ def test_other_targets_follow_an_overdue_deadline():
         {"late": "deadline", "very_late": {"kind": "deadline", "grace": "5d"}, "days": days}
     )
     shop.send(QUERY, "slow", 1, starts=[5, 10, 1])
-    shop.send(OUTCOME, "stray", 6)
+    shop.deliver_others(6)
     assert [shop.learned(each)["slow"] for each in shop.config.targets] == ["1", None, None]
-    shop.send(OUTCOME, "stray", 11)
+    shop.deliver_others(11)
     assert [shop.learned(each)["slow"] for each in shop.config.targets] == ["1", "1", None]
     shop.send(OUTCOME, "slow", 13, labels=[13 * DAY] * 3)
     assert [shop.learned(each)["slow"] for each in shop.config.targets] == ["1", "1", 12]
-    assert shop.engine.stats().learned == 1
+    assert shop.engine.stats().learned == 65
 
 
 def test_queries_without_times_survive_the_first_time_seen():
     shop = Shop({"y": "class"})
     shop.send(QUERY, "a", NAN)
+    shop.deliver_others(20_000, ["a"])
     shop.send(OUTCOME, "a", 20_000, labels=["late"])
     assert shop.learned("y") == {"a": "late"}
 
@@ -151,7 +162,10 @@ def test_more_items_fall_due_at_once_than_one_round_holds():
     shop, count = Shop(), 20_000
     batch = queries(shop.config, np.arange(count), time=0.0)
     batch.starts[:] = DAY
-    last = events(shop.config, OUTCOME, [0], [2 * DAY], ids=["stray"], label_time=2 * DAY)
-    shop.engine.process(Batch.concatenate([batch, last]))
+    others = [f"other {number}" for number in range(2)]
+    asked = events(shop.config, QUERY, [0, 0], ids=others, time=0.0)
+    last = events(shop.config, OUTCOME, [0, 0], 2 * DAY, ids=others, label_time=2 * DAY)
+    asked.values[:], asked.starts[:] = -count, 9 * DAY
+    shop.engine.process(Batch.concatenate([batch, asked, last]))
     assert shop.learned() == {f"q{each}": "1" for each in range(1000)}
-    assert shop.engine.stats().learned == count
+    assert shop.engine.stats().learned == count + 2

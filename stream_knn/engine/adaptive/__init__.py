@@ -1,6 +1,7 @@
 """The adaptive estimator: it learns horizon, k, feature weights and calibration from the stream.
 
 - `experts`: a vote for each horizon and k, and their mixes.
+- `outliers`: keeps wild numbers out of the votes.
 - `trend`: a small linear model, since neighbors cannot extrapolate.
 - `blend`: weighs the votes and the trend into calibrated figures.
 - `anchor`: pulls the blend toward plain nearest neighbors, where those do better.

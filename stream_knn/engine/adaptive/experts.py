@@ -10,7 +10,6 @@ from typing import Final
 import numpy as np
 
 from stream_knn.batch import Array
-from stream_knn.engine.level import WILD
 from stream_knn.engine.verdict import brier
 from stream_knn.index.probes import NONE
 from stream_knn.index.window import Rows
@@ -25,71 +24,23 @@ EAGERNESS: Final = 2.0
 # the labels' lag.
 SHORTEST_STEADY: Final = 128
 LAGS: Final = 0.75
-# A label is a lone extreme this many spreads beyond all the other neighbors'.
-LONE: Final = 3.0
 
 
 @inner
-def gather_labels(rows: Rows, seqs: Array, target: int, labels: Array) -> None:
-    """Write each neighbor's label, or NaN, into `labels` [horizons, k]."""
+def gather_labels(rows: Rows, seqs: Array, horizons: Array, target: int, labels: Array) -> None:
+    """Write each neighbor's label, or NaN, into `labels` [horizons, k].
+
+    A horizon that forgetting has nearly emptied has no labels, or its few would have its whole say.
+    """
     for horizon in range(len(seqs)):
+        half = min(horizons[horizon], seqs.shape[1]) // 2
+        is_hollow = seqs[horizon, half - 1] == NONE and seqs[-1, half - 1] != NONE
         for place in range(seqs.shape[1]):
             seq = seqs[horizon, place]
-            known = seq != NONE
+            known = seq != NONE and not is_hollow
             labels[horizon, place] = (
                 rows.labels[np.uint64(seq - rows.base), target] if known else np.nan
             )
-
-
-@inner
-def drop_wild(labels: Array, center: float, spread: float) -> None:
-    """In each horizon, leave out the wild numbers, unless they are most or the nearest two."""
-    limit = WILD * spread
-    for horizon in range(len(labels)):
-        row, count, wild = labels[horizon], 0, 0
-        for label in row:
-            count += label == label
-            wild += abs(label - center) > limit
-        are_nearest = abs(row[0] - center) > limit and abs(row[1] - center) > limit
-        if 0 < 2 * wild <= count and not are_nearest:
-            for place in range(len(row)):
-                row[place] = np.nan if abs(row[place] - center) > limit else row[place]
-
-
-@inner
-def drop_spikes(labels: Array) -> None:
-    """In each horizon whose labels are equal but for one or two, leave those out, unless nearest."""
-    for horizon in range(len(labels)):
-        row, count, odd = labels[horizon], 0, 0
-        usual = row[2] if row[2] == row[3] or row[2] == row[4] else row[5]
-        for label in row:
-            count += label == label
-            odd += label == label and label != usual
-        if 0 < odd <= 2 < count - odd and usual in (row[0], row[1]):
-            for place in range(len(row)):
-                row[place] = usual if row[place] == usual else np.nan
-
-
-@inner
-def trim_extremes(labels: Array, spread: float) -> tuple[float, float]:
-    """In each horizon, pull a lone extreme number in toward the next, so that it sways no mean.
-
-    Returns the range of all the labels, widened on each side by its own width.
-    """
-    least, most = np.inf, -np.inf
-    for horizon in range(len(labels)):
-        row = labels[horizon]
-        highest, high, lowest, low = -np.inf, -np.inf, np.inf, np.inf
-        for label in row:
-            if label == label:
-                highest, high = max(highest, label), max(high, min(highest, label))
-                lowest, low = min(lowest, label), min(low, max(lowest, label))
-        least, most = min(least, lowest), max(most, highest)
-        if low <= high and max(highest - high, low - lowest) > LONE * spread > 0:
-            for place in range(len(row)):
-                if row[place] == row[place]:
-                    row[place] = min(max(row[place], low - LONE * spread), high + LONE * spread)
-    return least - (most - least), most + (most - least)
 
 
 @inner

@@ -43,7 +43,7 @@ BASE_MEMORY: Final = 20_000
 # The trend counts for half once it has seen this many labels.
 TREND_TRIAL: Final = 300
 # Half of the trend's level is discounted as old news where labels lag by this many samples.
-STALE: Final = 3000
+STALE: Final = 1000
 # The share of the base rate in a vote, so that a unanimous one is finite evidence.
 AGILE_DOUBT: Final = 0.04
 STEADY_DOUBT: Final = 0.2

@@ -39,7 +39,8 @@ SATURATION = 2.0
 MAX_SCORE = 4.0
 # A gain stays within a factor of e to this power of the typical one, so it can always come back.
 MAX_LOG_GAIN = 4.0
-MIN_SAMPLES = 64
+# With fewer samples, a single one would sway the first step.
+MIN_SAMPLES = 128
 
 
 class Gradient(NamedTuple):

@@ -9,13 +9,10 @@ from stream_knn.engine.adaptive.blend import TREND
 from stream_knn.engine.adaptive.drift import watch_horizons
 from stream_knn.engine.adaptive.experts import (
     cast_votes,
-    drop_spikes,
-    drop_wild,
     first_steady,
     gather_labels,
     mix_agile,
     mix_steady,
-    trim_extremes,
 )
 from stream_knn.engine.adaptive.forecast import (
     blend_figures,
@@ -48,6 +45,7 @@ from stream_knn.engine.adaptive.memory import (
     Work,
 )
 from stream_knn.engine.adaptive.metric import Gradient
+from stream_knn.engine.adaptive.outliers import drop_beyond, drop_spikes, trim_extremes
 from stream_knn.engine.adaptive.strays import FALLBACK, note_closeness, strayness
 from stream_knn.engine.adaptive.trend import evaluate, list_terms
 from stream_knn.engine.answers import Sheet
@@ -61,6 +59,7 @@ from stream_knn.engine.conformal import (
     write_number,
 )
 from stream_knn.engine.events import copy_row
+from stream_knn.engine.level import WILD
 from stream_knn.engine.verdict import (
     BAND,
     BASELINE_LOSS,
@@ -111,12 +110,12 @@ def step_all(
         truth = rows.labels[plan[TEACHES] - rows.base, rule.target] if teaches else np.nan
         slot = slot_as_of(history, plan[UNTIL])
         lag = history.losses[NOW, LAG]
-        gather_labels(rows, probes.seqs[probe], rule.target, labels)
+        gather_labels(rows, probes.seqs[probe], probes.horizons, rule.target, labels)
         reach = (0.0, 0.0)
         if not is_class:
             spread = max(history.losses[NOW, SPREAD], record.figures[SPIKE])
             if history.losses[NOW, SEEN]:
-                drop_wild(labels, history.beliefs[NOW, BASE_RATE, 0], spread)
+                drop_beyond(labels, history.beliefs[NOW, BASE_RATE, 0], WILD * spread)
             if record.figures[LAST_SPIKE]:
                 drop_spikes(labels)
             reach = trim_extremes(labels, history.losses[slot, SPREAD] or spread)

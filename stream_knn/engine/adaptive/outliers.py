@@ -1,0 +1,80 @@
+"""Keeps a number's outlying labels from swaying the votes of their neighbors.
+
+Each function changes `labels` [horizons, k] in place. Its rows are nearest first, with NaN for no
+label, and the last is the whole window's.
+"""
+
+from typing import Final
+
+import numpy as np
+
+from stream_knn.batch import Array
+from stream_knn.kernel import inline, inner
+
+# So few labels of a kind may be mistakes. More, if they are most of a horizon, are a change.
+FEW: Final = 2
+# A label is a lone extreme this many spreads beyond all the other neighbors'.
+LONE: Final = 3.0
+
+
+@inline
+def _count(row: Array, center: float, limit: float) -> tuple[int, int]:
+    """The labels in a row, and those further than `limit` from `center`."""
+    count = odd = 0
+    for label in row:
+        count += label == label
+        odd += abs(label - center) > limit
+    return count, odd
+
+
+@inner
+def drop_beyond(labels: Array, center: float, limit: float) -> None:
+    """Leave out the labels further than `limit` from `center`, unless they are the nearest of all."""
+    nearest = 0
+    for label in labels[-1]:
+        if abs(label - center) <= limit:
+            break
+        nearest += label == label
+    else:
+        return
+    for horizon in range(len(labels) if nearest < FEW else 0):
+        row = labels[horizon]
+        count, odd = _count(row, center, limit)
+        if 0 < odd <= max(FEW, count // 2):
+            for place in range(len(row)):
+                row[place] = np.nan if abs(row[place] - center) > limit else row[place]
+
+
+@inner
+def drop_spikes(labels: Array) -> None:
+    """Where the whole window's neighbors are equal but for a few, leave out all that differ."""
+    usual, lead = np.nan, 0
+    for label in labels[-1]:  # Boyer and Moore's majority vote
+        if label == label:
+            usual = usual if lead else label
+            lead += 1 if label == usual else -1
+    count, odd = _count(labels[-1], usual, 0.0)
+    if odd <= FEW < count - odd:
+        drop_beyond(labels, usual, 0.0)
+
+
+@inner
+def trim_extremes(labels: Array, spread: float) -> tuple[float, float]:
+    """In each horizon, pull a lone extreme number in toward the next, so that it sways no mean.
+
+    Returns the range of all the labels, widened on each side by its own width.
+    """
+    least, most = np.inf, -np.inf
+    for horizon in range(len(labels)):
+        row = labels[horizon]
+        highest, high, lowest, low = -np.inf, -np.inf, np.inf, np.inf
+        for label in row:
+            if label == label:
+                highest, high = max(highest, label), max(high, min(highest, label))
+                lowest, low = min(lowest, label), min(low, max(lowest, label))
+        least, most = min(least, lowest), max(most, highest)
+        if low <= high and max(highest - high, low - lowest) > LONE * spread > 0:
+            for place in range(len(row)):
+                if row[place] == row[place]:
+                    row[place] = min(max(row[place], low - LONE * spread), high + LONE * spread)
+    return least - (most - least), most + (most - least)
