@@ -45,7 +45,7 @@ def _from_2(engine: dict[str, Any]) -> None:
     engine["erasures"] = {"marks": np.empty((0, 2), np.int64), "times": np.empty((0, 2))}
     if join := engine["join"]:
         del join["newest_outcome"]
-        join["watermark"] = _new_clock()
+        join["watermark"], join["waits"] = _new_clock(), _new_clock()
         engine["erasures"] = _notes_from_2(join["notes"], classes)
 
 

@@ -41,8 +41,13 @@ class When(Section, kw_only=True):
 
 
 class Join(Section, kw_only=True):
-    max_age: Span = Span(60 * SECONDS["d"])
+    max_age: Span | None = None
     size: Count = 1_000_000
+
+    @property
+    def patience(self) -> float:
+        """The least time for which an entry is kept. Unless it is set, slow outcomes stretch it."""
+        return float(60 * SECONDS["d"] if self.max_age is None else self.max_age)
 
 
 class Window(Section, kw_only=True):

@@ -77,7 +77,7 @@ def usual_error(record: Record, band: Array) -> float:
 def shift_to_median(band: Array, center: float, deviation: float) -> float:
     """What to add to a center that aims at the mean.
 
-    Only the errors' skew counts. A bias that they share is old news by the time late labels show it.
+    Only the errors' skew counts. A shared bias is old news by the time late labels show it.
     """
     middle, skew = band[MIDDLE], band[MIDDLE] - band[BIAS]
     shift = min(max(skew, min(middle, 0.0)), max(middle, 0.0))

@@ -63,8 +63,12 @@ class Desk(NamedTuple):
     units: Array
     watermark: Array
     """A `clock` of the outcomes that closed an item."""
+    waits: Array
+    """A `clock` of how long their queries had waited, which reads the lower quartile of that."""
     size: int
     max_age: float
+    stretch: float
+    """No query expires before this many times that wait."""
 
 
 @inline

@@ -21,6 +21,8 @@ from stream_knn.index.table import new_table
 _EMITTED_AT_ONCE = 8192
 _EMITTED_VALUES = 1_000_000
 _MIN_SPARE = 1024
+# With no `join.max_age`, a query waits at least this many times as long as quick outcomes take.
+_WAITS = 6.0
 _NO_ID = np.array([None])
 _NOTHING_AWAITED = new_table(0), np.empty(0)
 
@@ -77,8 +79,10 @@ class Join:
             np.empty((0, 3)),
             target_units(config),
             new_clock(),
+            new_clock(),
             config.join.size,
-            float(config.join.max_age),
+            config.join.patience,
+            _WAITS if config.join.max_age is None else 0.0,
         )
         capacity = max(16, min(_EMITTED_AT_ONCE, _EMITTED_VALUES // config.width))
         self._out = Events.allocate(capacity, *widths, targets)
@@ -173,6 +177,7 @@ class Join:
             "ids": self._ids[_held_rows(self._queries)].tolist(),
             "tally": self.tally[: desk.DUES].copy(),
             "watermark": self._desk.watermark.copy(),
+            "waits": self._desk.waits.copy(),
         }
         for name, store in (("queries", self._queries), ("notes", self._notes)):
             state[name] = self._packed(store, int(store.ends[HELD]))._asdict()
@@ -183,4 +188,5 @@ class Join:
         self._ids = np.array(state["ids"], object)
         self.tally[: desk.DUES] = state["tally"]
         self._desk.watermark[:] = state["watermark"]
+        self._desk.waits[:] = state["waits"]
         self._make_room()

@@ -22,8 +22,8 @@ OUTLIER: Final = 10.0  # spreads; a running spread takes in no more than this
 WILD: Final = 100.0  # spreads; a label this far off is taken for a mistake
 ROUNDING: Final = 1e-12  # a spread below this share of the level is only rounding
 TINY: Final = 1e-100  # dividing by less could overflow
-# The newest labels may lie close by chance, so a running spread is too wide only at many times their
-# whole reach. If they are all that it rests on, a few times their spread will do.
+# The newest labels may lie close by chance, so a running spread is too wide only at many times
+# their whole reach. If they are all that it rests on, a few times their spread will do.
 _TOO_WIDE: Final = 30.0
 _TOO_WIDE_AT_FIRST: Final = 3.0
 

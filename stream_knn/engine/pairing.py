@@ -19,7 +19,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.batch import ASK, FORGET, OUTCOME, SAMPLE, Array
-from stream_knn.engine.clock import SEEN, advance
+from stream_knn.engine.clock import READING, SEEN, advance
 from stream_knn.engine.desk import (
     DEADLINE,
     DUES,
@@ -166,13 +166,17 @@ def _arrival(events: Events, at: int) -> float:
 
 @inner
 def _end_wait(queries: Store, desk: Desk, query: int, due: float, now: float) -> None:
-    if due == expiry_of(queries, desk, query):
-        if due == -np.inf:  # age counts from the first time seen
-            queries.times[query, SINCE] = now
-            watch(queries, desk, query)
-        else:
-            desk.tally[EXPIRED] += 1
-            release(queries, desk, query)
+    if due != expiry_of(queries, desk, query):
+        return
+    stretched = queries.times[query, OWN_TIME] + desk.stretch * desk.waits[READING]
+    # Age counts from the first time seen.
+    since = now if due == -np.inf else stretched - desk.max_age
+    if since > queries.times[query, SINCE]:
+        queries.times[query, SINCE] = since
+        watch(queries, desk, query)
+    else:
+        desk.tally[EXPIRED] += 1
+        release(queries, desk, query)
 
 
 @inner
@@ -290,6 +294,9 @@ def _pair(
     closes = state == WAITING or (state == SETTLED and _is_undelivered(notes, desk, entry))
     note = entry
     if state == WAITING:
+        wait = events.times[at, KNOWN] - queries.times[entry, OWN_TIME]
+        if wait >= 0:
+            advance(desk.waits, wait)
         note = settle(queries, notes, desk, entry, _arrival(events, at))
     elif state == GONE:
         note = add_entry(notes, desk, EARLY, key, _arrival(events, at))

@@ -105,7 +105,7 @@ class Recovery:
         queries = [each for each in bounds if QUERY in self.routes.roles[each.topic]]
         if self.config.joins and set(cut) & set(queries):
             lasts = [await self._times(each, bounds[each], -_PEEK) for each in queries]
-            oldest_waiting = np.concatenate(lasts).max(initial=-np.inf) - self.config.join.max_age
+            oldest_waiting = np.concatenate(lasts).max(initial=-np.inf) - self.config.join.patience
             for each in sorted(set(cut) & set(queries)):
                 first = (await self._times(each, bounds[each], 0)).min(initial=np.inf)
                 if first > oldest_waiting:

@@ -33,7 +33,7 @@ class Topic(NamedTuple):
 def retention_needed(config: Config) -> dict[str, float | None]:
     """A window bounded only by count can reach back any distance, so its sources stay for ever."""
     routes = Routes(config)
-    span = (config.window.max_age or math.inf) + config.joins * config.join.max_age + _MARGIN
+    span = (config.window.max_age or math.inf) + config.joins * config.join.patience + _MARGIN
     needs = {topic: None if routes.only_asks(topic) else span for topic in routes.roles}
     keys = config.kafka.topics.keys
     return needs | {topic: math.inf if topic == keys else None for topic in routes.outputs}

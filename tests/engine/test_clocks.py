@@ -127,6 +127,17 @@ def test_an_order_waits_past_a_promise_that_is_longer_than_the_join():
     assert risks.mean() == pytest.approx(np.mean(ends - times > 153 * DAY), abs=0.03)
 
 
+@pytest.mark.parametrize(("join", "is_cut_short"), [({}, False), ({"max_age": "60d"}, True)])
+def test_a_query_waits_as_long_as_outcomes_take_unless_a_limit_is_set(join, is_cut_short):
+    config, rng = configure(1, {"y": "number"}, join=join, adaptive=False), np.random.default_rng(0)
+    times = 6 * HOUR * np.arange(4000)
+    moments = np.concatenate([times, times + DAY * rng.gamma(6, 20, 4000)])
+    rows, roles = np.tile(np.arange(4000), 2), np.repeat([QUERY, OUTCOME], 4000)
+    batch = events(config, roles, rows, rows, ids=rows, time=times[rows], label_time=moments)
+    (engine := Engine(config)).process(batch.take(np.argsort(moments)))
+    assert engine.stats().expired > 3000 if is_cut_short else engine.stats().expired < 10
+
+
 @pytest.mark.parametrize("before", ["query", "sample", "queries", "samples", "reversed"])
 def test_a_history_is_tuned_on_whatever_came_before_it(before):
     rng, config = np.random.default_rng(1), configure(2, {"y": "class", "n": "number"})

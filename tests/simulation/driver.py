@@ -1,4 +1,4 @@
-"""Plays a scenario through the worker's own decoding, merge and shard, with lists for partitions."""
+"""Plays a scenario through the worker's own decoding, merge and shard, with no broker."""
 
 import asyncio
 import random
@@ -54,8 +54,8 @@ class Driver:
     async def _run(self):
         saved = None
         self._start(saved)
-        for self.now in self._scenario.ticks:
-            fault = self._scenario.faults.get(self.now)
+        for tick in self._scenario.ticks:
+            self.now, fault = tick, self._scenario.faults.get(tick)
             if fault != "down":
                 await self._catch_up()
             if fault in ("save", "restart"):

@@ -28,8 +28,14 @@ _RESPONSE: Final = PLAIN_VOTES  # their products with what the blend missed by
 PULLS: Final = PLAIN_VOTES + 1
 
 MEMORY: Final = 5000  # labels
-# A pull stays at zero until the record clearly asks for it, so that noise alone costs nothing.
-THRESHOLD: Final = 2.0
+# A young model remembers only this share of its labels: it has changed much since the first ones.
+_YOUNG_MEMORY: Final = 0.5
+# A pull stays at zero until its slope is this many standard deviations of its vote's offsets.
+THRESHOLD: Final = 0.1
+# Labels of one lag's span may all err together, as after a change. So until there have been several
+# spans of them, the pulls stay near these.
+_CAUTIOUS: Final = (0.3, 0.3, 0.0)
+_CAUTIOUS_LAGS: Final = 3.0
 _RIDGE: Final = 1.0
 # The blend keeps some say, so that no class is ever ruled out.
 _MAX_PULL: Final = 0.98
@@ -68,29 +74,33 @@ def list_offsets(
 
 
 @inner
-def pull(anchor: Array, offsets: Array, blended: Array, anchored: Array) -> float:
-    """Write the blend as pulled, and return the plain votes' share of it."""
+def pull(anchor: Array, offsets: Array, blended: Array, anchored: Array) -> None:
     for column in range(len(blended)):
         anchored[column] = blended[column]
         for vote in range(PLAIN_VOTES):
             anchored[column] += anchor[PULLS, vote] * offsets[vote, column]
-    share: float = anchor[PULLS, NEAR] + anchor[PULLS, WIDER] + anchor[PULLS, MEDIAN]
-    return share
 
 
 @inner
-def learn_pulls(anchor: Array, offsets: Array, residual: Array, unit: float) -> None:
-    """Learn from what the anchored figure missed by, in units of `unit`."""
-    pulls = anchor[PULLS]
+def learn_pulls(
+    anchor: Array, offsets: Array, residual: Array, unit: float, seen: float, lag: float
+) -> None:
+    """Learn from what the anchored figure missed by, in units of `unit`, after `seen` labels."""
+    pulls, kept = anchor[PULLS], 1 - 1 / min(1 + _YOUNG_MEMORY * seen, MEMORY)
+    caution = (lag / (lag + (seen + 1) / _CAUTIOUS_LAGS)) ** 2
     for vote in range(PLAIN_VOTES + 1):
         for other in range(PLAIN_VOTES):
-            anchor[vote, other] *= 1 - 1 / MEMORY
+            anchor[vote, other] *= kept
     for column in range(len(residual)):
-        scale, response = unit, residual[column]
+        scale, response = unit, (1 - caution) * residual[column]
         for vote in range(PLAIN_VOTES):
             scale = max(scale, abs(offsets[vote, column]) / _FARTHEST)
         for vote in range(PLAIN_VOTES):
-            response += pulls[vote] * offsets[vote, column] / scale
+            response += (
+                (pulls[vote] + caution * (_CAUTIOUS[vote] - pulls[vote]))
+                * offsets[vote, column]
+                / scale
+            )
         for vote in range(PLAIN_VOTES):
             offset = offsets[vote, column] / scale
             anchor[_RESPONSE, vote] += offset * response
@@ -101,7 +111,8 @@ def learn_pulls(anchor: Array, offsets: Array, residual: Array, unit: float) -> 
 
 @inline
 def _slope(anchor: Array, vote: int) -> float:
-    slope: float = anchor[_RESPONSE, vote] - THRESHOLD - _RIDGE * anchor[PULLS, vote]
+    slope: float = anchor[_RESPONSE, vote] - _RIDGE * anchor[PULLS, vote]
+    slope -= THRESHOLD * np.sqrt(anchor[vote, vote])
     for other in range(PLAIN_VOTES):
         slope -= anchor[vote, other] * anchor[PULLS, other]
     return slope

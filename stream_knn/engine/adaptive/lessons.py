@@ -25,6 +25,7 @@ from stream_knn.engine.adaptive.memory import (
     ANCHORED,
     BASE_RATE,
     BLENDED,
+    LAG,
     LEAD,
     LOG_BASE,
     OFFSETS,
@@ -146,7 +147,13 @@ def learn_mixes(
 
 @inner
 def learn_anchor(
-    anchor: Array, is_class: bool, truth: float, shift: float, error: float, work: Work
+    anchor: Array,
+    is_class: bool,
+    truth: float,
+    shift: float,
+    error: float,
+    losses: Array,
+    work: Work,
 ) -> None:
     """`shift` is what a number's answer adds to its anchored figure, and `error` a usual miss."""
     anchored, residual = work.rows[ANCHORED], work.rows[RESIDUAL]
@@ -154,7 +161,8 @@ def learn_anchor(
         _residual(anchored, True, truth, 0.0, residual)
     else:
         residual[0] = np.sign(truth - anchored[0] - shift)
-    learn_pulls(anchor, work.rows[OFFSETS:], residual, 1.0 if is_class else max(error, TINY))
+    unit = 1.0 if is_class else max(error, TINY)
+    learn_pulls(anchor, work.rows[OFFSETS:], residual, unit, losses[SEEN], losses[LAG])
 
 
 @inner

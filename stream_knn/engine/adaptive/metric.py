@@ -37,6 +37,8 @@ PULL = 0.02
 # How much of the features' mean gradient energy a heavy gain must overcome to grow; see `step`.
 SATURATION = 2.0
 MAX_SCORE = 4.0
+# Gradients with less energy than this come from answers that are right already, and move nothing.
+NEGLIGIBLE = 1e-4
 # A gain stays within a factor of e to this power of the typical one, so it can always come back.
 MAX_LOG_GAIN = 4.0
 # With fewer samples, a single one would sway the first step.
@@ -89,7 +91,7 @@ class Metric:
         # Such a gain has stopped mattering, and must not go on growing.
         heavy = np.flatnonzero((self._log_gains > 0) & (sums[0, :features] > 0))
         sums[1, heavy] += SATURATION * sums[1, :features].mean()
-        scores = np.clip(sums[0] / np.sqrt(sums[1] + 1e-300), -MAX_SCORE, MAX_SCORE)
+        scores = np.clip(sums[0] / np.sqrt(sums[1] + NEGLIGIBLE), -MAX_SCORE, MAX_SCORE)
         sums[:] = 0.0
         self._steps += 1
         rate = LEAST_STEP + FIRST_STEP / (1 + self._steps / SETTLING_CUTS)

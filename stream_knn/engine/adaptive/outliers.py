@@ -9,12 +9,27 @@ from typing import Final
 import numpy as np
 
 from stream_knn.batch import Array
+from stream_knn.engine.adaptive.history import NOW, History
+from stream_knn.engine.adaptive.memory import BASE_RATE, SEEN, SPREAD
+from stream_knn.engine.level import WILD
+from stream_knn.engine.verdict import LAST_SPIKE, SPIKE, Record
 from stream_knn.kernel import inline, inner
 
 # So few labels of a kind may be mistakes. More, if they are most of a horizon, are a change.
 FEW: Final = 2
 # A label is a lone extreme this many spreads beyond all the other neighbors'.
 LONE: Final = 3.0
+
+
+@inner
+def tame(labels: Array, history: History, slot: int, record: Record) -> tuple[float, float]:
+    """Drop wild labels and pull in lone extremes. Returns the bounds that the rest set a value."""
+    spread = max(history.losses[NOW, SPREAD], record.figures[SPIKE])
+    if history.losses[NOW, SEEN]:
+        _drop_beyond(labels, history.beliefs[NOW, BASE_RATE, 0], WILD * spread)
+    if record.figures[LAST_SPIKE]:
+        _drop_spikes(labels)
+    return _trim_extremes(labels, history.losses[slot, SPREAD] or spread)
 
 
 @inline
@@ -28,8 +43,8 @@ def _count(row: Array, center: float, limit: float) -> tuple[int, int]:
 
 
 @inner
-def drop_beyond(labels: Array, center: float, limit: float) -> None:
-    """Leave out the labels further than `limit` from `center`, unless they are the nearest of all."""
+def _drop_beyond(labels: Array, center: float, limit: float) -> None:
+    """Leave out the labels further than `limit` from `center`, unless they are the nearest."""
     nearest = 0
     for label in labels[-1]:
         if abs(label - center) <= limit:
@@ -46,7 +61,7 @@ def drop_beyond(labels: Array, center: float, limit: float) -> None:
 
 
 @inner
-def drop_spikes(labels: Array) -> None:
+def _drop_spikes(labels: Array) -> None:
     """Where the whole window's neighbors are equal but for a few, leave out all that differ."""
     usual, lead = np.nan, 0
     for label in labels[-1]:  # Boyer and Moore's majority vote
@@ -55,11 +70,11 @@ def drop_spikes(labels: Array) -> None:
             lead += 1 if label == usual else -1
     count, odd = _count(labels[-1], usual, 0.0)
     if odd <= FEW < count - odd:
-        drop_beyond(labels, usual, 0.0)
+        _drop_beyond(labels, usual, 0.0)
 
 
 @inner
-def trim_extremes(labels: Array, spread: float) -> tuple[float, float]:
+def _trim_extremes(labels: Array, spread: float) -> tuple[float, float]:
     """In each horizon, pull a lone extreme number in toward the next, so that it sways no mean.
 
     Returns the range of all the labels, widened on each side by its own width.

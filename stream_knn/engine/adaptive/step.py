@@ -32,7 +32,6 @@ from stream_knn.engine.adaptive.lessons import (
 )
 from stream_knn.engine.adaptive.memory import (
     AGILE_VOTE,
-    BASE_RATE,
     FINAL,
     LAG,
     LEAD,
@@ -45,7 +44,7 @@ from stream_knn.engine.adaptive.memory import (
     Work,
 )
 from stream_knn.engine.adaptive.metric import Gradient
-from stream_knn.engine.adaptive.outliers import drop_beyond, drop_spikes, trim_extremes
+from stream_knn.engine.adaptive.outliers import tame
 from stream_knn.engine.adaptive.strays import FALLBACK, note_closeness, strayness
 from stream_knn.engine.adaptive.trend import evaluate, list_terms
 from stream_knn.engine.answers import Sheet
@@ -59,11 +58,9 @@ from stream_knn.engine.conformal import (
     write_number,
 )
 from stream_knn.engine.events import copy_row
-from stream_knn.engine.level import WILD
 from stream_knn.engine.verdict import (
     BAND,
     BASELINE_LOSS,
-    LAST_SPIKE,
     SPIKE,
     Record,
     Rule,
@@ -111,14 +108,7 @@ def step_all(
         slot = slot_as_of(history, plan[UNTIL])
         lag = history.losses[NOW, LAG]
         gather_labels(rows, probes.seqs[probe], probes.horizons, rule.target, labels)
-        reach = (0.0, 0.0)
-        if not is_class:
-            spread = max(history.losses[NOW, SPREAD], record.figures[SPIKE])
-            if history.losses[NOW, SEEN]:
-                drop_beyond(labels, history.beliefs[NOW, BASE_RATE, 0], WILD * spread)
-            if record.figures[LAST_SPIKE]:
-                drop_spikes(labels)
-            reach = trim_extremes(labels, history.losses[slot, SPREAD] or spread)
+        reach = (0.0, 0.0) if is_class else tame(labels, history, slot, record)
         if not cast_votes(labels, is_class, work.votes):
             if answer != NONE:
                 figures[answer], sheet.flags[answer, TOO_FEW] = np.nan, True
@@ -168,7 +158,7 @@ def step_all(
         history.losses[NOW, LAG] += (plan[LATE_BY] - lag) / min(seen + 1, LAG_MEMORY)
         note_closeness(skills.closeness, probes.distances[probe], seen)
         learn_mixes(history, slot, skills.fit, is_class, truth, error, lag, work)
-        learn_anchor(skills.anchor, is_class, truth, to_median, error, work)
+        learn_anchor(skills.anchor, is_class, truth, to_median, error, history.losses[NOW], work)
         if rule.target == 0:
             work.drifts[probe] = watch_horizons(skills.watch, work.lines[3])
             drifts += work.drifts[probe] != NONE
