@@ -244,7 +244,7 @@ tests:
         exp_samples:
           - { labels: '{job="stream-knn-bad"}', value: 1 }
 
-  - name: StreamKnnMostlyOverdue - the outcomes stop, not for ordinary lateness or a handful
+  - name: StreamKnnMostlyOverdue - most outcomes stop, not for ordinary lateness or a handful
     interval: 5m
     input_series:
       - { series: 'stream_knn_learned_total{job="stream-knn-bad"}', values: 0+100x30 }

@@ -106,7 +106,7 @@ groups:
         annotations:
           summary: For a day, {{ $labels.job }} has answered queries and learned nothing.
       - alert: StreamKnnMostlyOverdue
-        # With the outcomes cut off, a deadline target goes on learning that everything is late.
+        # With most outcomes cut off, the few that come make all the other items late.
         expr: |
           sum by (job) (delta(stream_knn_join_overdue_total[6h]))
           / (sum by (job) (delta(stream_knn_learned_total[6h])) > 100) > 0.9

@@ -30,8 +30,8 @@ def _on_settings(timeline: Timeline, engine: Engine) -> Iterator[str]:
         )
     if stats.untuned > many:
         yield (
-            f"{stats.untuned:,} labels came after the window of their query had gone, too late to "
-            "tune the model. Raise window.size or window.max_age."
+            f"{stats.untuned:,} labels came after the window of their query had gone, so the "
+            "model was tuned as if they had come sooner. Raise window.size or window.max_age."
         )
     targets = engine.config.targets.items()
     for (name, target), classes in zip(targets, timeline.truth.classes, strict=True):

@@ -69,6 +69,8 @@ class Desk(NamedTuple):
     max_age: float
     stretch: float
     """No query expires before this many times that wait."""
+    ages_by_queries: bool
+    """Whether a query expires by the queries' clock too, and so while no outcome comes at all."""
 
 
 @inline

@@ -83,6 +83,7 @@ class Join:
             config.join.size,
             config.join.patience,
             _WAITS if config.join.max_age is None else 0.0,
+            config.join.max_age is not None and desk.DEADLINE not in target_units(config),
         )
         capacity = max(16, min(_EMITTED_AT_ONCE, _EMITTED_VALUES // config.width))
         self._out = Events.allocate(capacity, *widths, targets)

@@ -9,7 +9,8 @@ holds notes: outcomes that came early, and items that are settled.
 - The watermark is how far the outcomes have come. Only a label that closes an open item moves it,
   so a stalled outcomes feed marks nothing late, whatever else arrives.
 - A deadline is missed once the watermark has passed it, unless the item's outcome is on its way.
-  A query with no deadline expires once the watermark is `max_age` past it.
+  A query with no deadline expires once the watermark is `max_age` past it. Where `max_age` was set
+  and no target is a deadline, the queries' own clock will do too.
 - A note expires once both the labels and the queries are `max_age` past it.
 - Both stores drop their oldest entries when they are full.
 """
@@ -367,6 +368,8 @@ def pair_all(
         role, times = events.marks[at, ROLE], events.times[at]
         if role != ASK:
             expire(notes, desk, min(times[LABEL_CLOCK], times[QUERY_CLOCK]))
+            if desk.ages_by_queries:
+                expire(queries, desk, times[QUERY_CLOCK])
         outgoing.holders[at], passed = NONE, -np.inf
         if _pair(queries, notes, desk, erasures, events, at, incoming.starts, outgoing):
             passed = min(_move_watermark(desk, events, at), incoming.watermark)

@@ -36,7 +36,7 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     too_old: int
     """Samples that were already past `window.max_age` when they came."""
     untuned: int
-    """Samples learned, but too late to be scored: the window of their `time` had mostly gone."""
+    """Samples scored against a later window than that of their `time`, which had mostly gone."""
     models: int
     horizon: int
     """The effective horizon, averaged over keys."""
@@ -49,7 +49,7 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     expired: int
     """Queries that left the join without an outcome."""
     unmatched: int
-    """Outcomes that left the join without a query."""
+    """Outcomes that left the join without a query, or met theirs past a limit."""
     drift_events: int
     recall: float | None
     index: str

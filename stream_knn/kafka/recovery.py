@@ -70,8 +70,8 @@ class Recovery:
     ) -> list[Feed]:
         """Start a feed for each partition that a shard reads or that this worker replies for."""
         duties = duties or Duties()
-        feeding = {each: self.routes.feeding(each.number, duties.owned, counts) for each in shards}
-        wanted = set(duties.owned).union(*feeding.values())
+        reading = {each: self.routes.reading(each.number, duties.owned, counts) for each in shards}
+        wanted = set(duties.owned).union(*reading.values())
         partitions = [each for each in self.routes.partitions(counts) if each in wanted]
         bounds = await self.inputs.survey(partitions)
         highs = await self.offsets.high_watermarks(partitions)
@@ -83,7 +83,7 @@ class Recovery:
         feeds = [
             await self._resume(
                 _Extent(each, bounds[each].begin, bounds[each].end, highs[each]),
-                [shard for shard in shards if each in feeding[shard]],
+                [shard for shard in shards if each in reading[shard]],
                 duties,
             )
             for each in partitions
@@ -158,10 +158,11 @@ class Recovery:
 
         for shard in shards:
             cursor = shard.cursors.get(partition)
+            teaches = not (only_asks or self.routes.is_foreign(shard.number, partition))
             if cursor is not None and cursor in void:
-                shard.lineage = shard.lineage.inheriting(0 if only_asks else cursor.offset)
+                shard.lineage = shard.lineage.inheriting(cursor.offset * teaches)
                 cursor = None
-            if not only_asks:
+            if teaches:
                 shard.lineage = shard.lineage.resuming(cursor, begin)
             if cursor is None:
                 # Queries that are not held matter only to rebuild a shard just as it was.

@@ -74,13 +74,27 @@ class Routes:
     def feeding(
         self, shard: int | None, owned: Collection[TopicPartition], counts: Mapping[str, int]
     ) -> list[TopicPartition]:
-        """The partitions that a shard reads."""
+        """The partitions that a shard learns from."""
         return [
             partition
             for partition in self.partitions(counts)
-            if (shard in (None, partition.partition) or OUTCOME in self.roles[partition.topic])
+            if not self.is_foreign(shard, partition)
             and (partition in owned or not self.only_asks(partition.topic))
         ]
+
+    def reading(
+        self, shard: int | None, owned: Collection[TopicPartition], counts: Mapping[str, int]
+    ) -> list[TopicPartition]:
+        """Those, and the other shards' samples: a tombstone names no key, so it may be on any."""
+        feeding = set(self.feeding(shard, owned, counts))
+        every = self.partitions(counts)
+        return [each for each in every if each in feeding or SAMPLE in self.roles[each.topic]]
+
+    def is_foreign(self, shard: int | None, partition: TopicPartition) -> bool:
+        """Whether a partition holds nothing that a shard could learn."""
+        return (
+            shard not in (None, partition.partition) and OUTCOME not in self.roles[partition.topic]
+        )
 
     def partitions(self, counts: Mapping[str, int]) -> list[TopicPartition]:
         """Every input partition, in the order that settles ties between them."""

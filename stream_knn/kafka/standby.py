@@ -91,8 +91,9 @@ class Standby:
     async def _take_turn(
         self, number: int, slot: Slot, summary: Summary, counts: Mapping[str, int]
     ) -> bool:
-        bounds = await self._inputs.survey(self._routes.feeding(number, (), counts))
-        lineage = summary.caught_up({partition: each.begin for partition, each in bounds.items()})
+        bounds = await self._inputs.survey(self._routes.reading(number, (), counts))
+        feeding = self._routes.feeding(number, (), counts)
+        lineage = summary.caught_up({partition: bounds[partition].begin for partition in feeding})
         if self._standing.is_superseded(number, lineage):
             log.warning(
                 "replacing %s: it may have missed a tombstone that Kafka has dropped, and another "

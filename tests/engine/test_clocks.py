@@ -138,6 +138,13 @@ def test_a_query_waits_as_long_as_outcomes_take_unless_a_limit_is_set(join, is_c
     assert engine.stats().expired > 3000 if is_cut_short else engine.stats().expired < 10
 
 
+@pytest.mark.parametrize(("join", "waiting"), [({}, 1000), ({"max_age": "100d"}, 124)])
+def test_while_no_outcome_comes_only_a_limit_that_is_set_ends_a_wait(join, waiting):
+    engine, days = Engine(config := configure(1, join=join, adaptive=False)), np.arange(1000)
+    engine.process(queries(config, days, time=DAY * days))
+    assert engine.stats().waiting == waiting  # with the 23 by which the clock lags
+
+
 @pytest.mark.parametrize("before", ["query", "sample", "queries", "samples", "reversed"])
 def test_a_history_is_tuned_on_whatever_came_before_it(before):
     rng, config = np.random.default_rng(1), configure(2, {"y": "class", "n": "number"})

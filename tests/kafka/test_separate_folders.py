@@ -48,9 +48,9 @@ class Shops:
     def teach(self, prefix):
         self._send("samples", list(self._samples(prefix)))
 
-    def forget(self, prefix, shop):
+    def forget(self, prefix, shop, topic="outcomes", **options):
         self.expected[shop].remove(id := f"{prefix}-{shop}.")
-        self.service.send("outcomes", [(id, None)])
+        self.service.send(topic, [(id, None)], **options)
         return id.encode()
 
     def expire(self):
@@ -218,3 +218,19 @@ async def test_a_shared_folder_spreads_shards_whose_topics_have_expired(shops):
             await service.until(lambda: [len(each.shards) for each in stores] == [2, 2, 2])
             await shops.check()
         await shops.check()
+
+
+async def test_a_tombstone_among_the_samples_reaches_every_shard_from_any_partition(shops, fleet):
+    shops.seed("a", "b")
+    await fleet.start("a", "b")
+    shops.teach("live")
+    await until_saved(shops, fleet, b"live-", "b")
+    elsewhere = (HOMES["shop0"] + 1) % PARTITIONS
+    ids = [
+        shops.forget(each, "shop0", "samples", partition=elsewhere) for each in ("history", "live")
+    ]
+
+    await shops.service.until(
+        lambda: not any(fleet.files_with(id, name) for id in ids for name in "ab")
+    )
+    await shops.check()

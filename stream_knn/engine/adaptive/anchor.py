@@ -9,6 +9,7 @@ The weights are a convex combination, fitted by least squares with forgetting (s
 after Breiman). For a number, the residual's sign stands in for it, which fits the absolute error.
 """
 
+import math
 from typing import Final
 
 import numpy as np
@@ -17,10 +18,11 @@ from stream_knn.batch import Array
 from stream_knn.engine.adaptive.experts import KS
 from stream_knn.kernel import inline, inner
 
-# The plain votes: of the nearest 4 and 12, and for a number the median of those 12.
+# The plain votes: of the nearest 4, of the nearest 12, and a steadier one. For a number that is the
+# median of those 12, and for a class the vote of the nearest 32.
 NEAR: Final = 0
 WIDER: Final = 1
-MEDIAN: Final = 2
+STEADIEST: Final = 2
 PLAIN_VOTES: Final = 3
 
 # Rows of an `anchor` [PLAIN_VOTES + 2, PLAIN_VOTES], after the votes' products with one another.
@@ -70,7 +72,8 @@ def list_offsets(
     for column in range(len(blended)):
         offsets[NEAR, column] = votes[1, column] - blended[column]
         offsets[WIDER, column] = votes[2, column] - blended[column]
-        offsets[MEDIAN, column] = 0.0 if is_class else _median(labels, scratch) - blended[column]
+        steadiest = votes[3, column] if is_class else _median(labels, scratch)
+        offsets[STEADIEST, column] = steadiest - blended[column]
 
 
 @inner
@@ -112,7 +115,7 @@ def learn_pulls(
 @inline
 def _slope(anchor: Array, vote: int) -> float:
     slope: float = anchor[_RESPONSE, vote] - _RIDGE * anchor[PULLS, vote]
-    slope -= THRESHOLD * np.sqrt(anchor[vote, vote])
+    slope -= THRESHOLD * math.sqrt(anchor[vote, vote])
     for other in range(PLAIN_VOTES):
         slope -= anchor[vote, other] * anchor[PULLS, other]
     return slope
@@ -123,7 +126,7 @@ def _descend(anchor: Array) -> None:
     """One sweep of coordinate descent: from the blend to each vote, and from vote to vote."""
     pulls = anchor[PULLS]
     for vote in range(PLAIN_VOTES):
-        spare = _MAX_PULL - pulls[NEAR] - pulls[WIDER] - pulls[MEDIAN]
+        spare = _MAX_PULL - pulls[NEAR] - pulls[WIDER] - pulls[STEADIEST]
         move = _slope(anchor, vote) / (anchor[vote, vote] + _RIDGE)
         pulls[vote] += max(min(move, spare), -pulls[vote])
         other = (vote + 1) % PLAIN_VOTES
