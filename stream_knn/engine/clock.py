@@ -11,7 +11,7 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.engine.quantiles import remember
-from stream_knn.kernel import inline
+from stream_knn.kernel import inline, kernel
 
 RECENT: Final = 32
 
@@ -34,3 +34,9 @@ def advance(clock: Array, time: float) -> float:
         clock[READING] = clock[RECENT + min(seen + 1, RECENT) // 4]
     reading: float = clock[READING]
     return reading
+
+
+@kernel
+def advance_all(clock: Array, times: Array) -> None:
+    for time in times:
+        advance(clock, time)

@@ -21,7 +21,7 @@ from stream_knn.index.window import KEY
 class KeyedModels:
     def __init__(self, plan: Plan, blank: Learner) -> None:
         """`blank` stays empty, and answers for the keys that have no model."""
-        self._plan, self._blank = plan, blank
+        self._plan, self._blank, self._limit = plan, blank, plan.config.model.max_keys
         self.learners: dict[int, Learner] = {}
         """By the number of the key."""
         self._directory = Directory(self._live_keys)
@@ -30,44 +30,39 @@ class KeyedModels:
 
     def process(self, events: Events, ids: Array, answers: Answers) -> None:
         """Hand each event to its model. Only as many of the events count as there are ids."""
-        marks, limit, start = events.marks[: len(ids)], self._plan.config.model.max_keys, 0
-        samples = (marks[:, ROLE] == SAMPLE).nonzero()[0]
-        numbers = marks[samples, MODEL].tolist()
-        if len(self.learners) + len(set(numbers).difference(self.learners)) > limit:
-            # Whether a key finds room depends on the events before it.
-            for at, number in zip(samples.tolist(), numbers, strict=True):
-                if number in self.learners and not self._may_go(marks[start:at]):
-                    continue
-                self._dispatch(events, ids, start, at, answers)
-                start = at
-                if number not in self.learners and not self._has_room(
-                    events.times[at, LABEL_CLOCK]
-                ):
-                    cause = (
-                        f"{self._plan.config.fields.key}: a new key, past model.max_keys = {limit}"
-                    )
-                    answers.refuse(marks.item(at, ROW), cause)
-                    start += 1
-                elif number not in self.learners:
-                    self._dispatch(events, ids, at, start := at + 1, answers)
-        self._dispatch(events, ids, start, len(ids), answers)
+        marks = events.marks[: len(ids)]
+        new = set(marks[marks[:, ROLE] == SAMPLE, MODEL].tolist()).difference(self.learners)
+        if len(self.learners) + len(new) > self._limit:
+            self._process_at_limit(events, ids, answers)
+        else:
+            self._dispatch(events, ids, 0, len(ids), answers)
 
-    @staticmethod
-    def _may_go(marks: Array) -> bool:
-        """Whether these events may have ended a model."""
-        return bool(len(marks)) and marks[:, ROLE].max() == FORGET
+    def _process_at_limit(self, events: Events, ids: Array, answers: Answers) -> None:
+        """Stop at each sample that may need a new model, since room depends on all before it."""
+        roles, start = events.marks[: len(ids), ROLE], 0
+        samples, forgets = (roles == SAMPLE).nonzero()[0], (roles == FORGET).cumsum()
+        cause = f"{self._plan.config.fields.key}: a new key, past model.max_keys = {self._limit}"
+        for at, number in zip(samples.tolist(), events.marks[samples, MODEL].tolist(), strict=True):
+            if number in self.learners and forgets[at] == (forgets[start - 1] if start else 0):
+                continue
+            self._dispatch(events, ids, start, at, answers)
+            if number in self.learners or self._has_room(events.times[at, LABEL_CLOCK]):
+                self._dispatch(events, ids, at, at + 1, answers)
+            else:
+                answers.refuse(events.marks.item(at, ROW), cause)
+            start = at + 1
+        self._dispatch(events, ids, start, len(ids), answers)
 
     def _has_room(self, clock: float) -> bool:
         """A key that has gone quiet evicts nothing itself, so at the limit it is looked at here."""
-        limit = self._plan.config.model.max_keys
-        if len(self.learners) >= limit and clock > self._next_expiry:
+        if len(self.learners) >= self._limit and clock > self._next_expiry:
             expiries = {number: each.expiry for number, each in self.learners.items()}
             for number in [number for number, expiry in expiries.items() if expiry < clock]:
                 self.retire(number)
             # A model that begins later expires no sooner than one that began now.
             latest = clock + (self._plan.config.window.max_age or np.inf)
             self._next_expiry = min([latest, *(expiries[number] for number in self.learners)])
-        return len(self.learners) < limit
+        return len(self.learners) < self._limit
 
     def _dispatch(
         self, events: Events, ids: Array, start: int, stop: int, answers: Answers

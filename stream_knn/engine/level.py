@@ -10,6 +10,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.batch import Array
+from stream_knn.engine.quantiles import insert
 from stream_knn.index.probes import OLDEST, TEACHES, is_visible
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, inner
@@ -43,10 +44,8 @@ def recent_level(rows: Rows, plan: Array, target: int, ordered: Array) -> Level:
     for seq in range(newest, max(newest - _ROWS_SEARCHED, plan[OLDEST] - 1), -1):
         label = rows.labels[seq - rows.base, target]
         if count < NEWEST and label == label and is_visible(rows, plan, seq):
-            place, count = count, count + 1
-            while place and ordered[place - 1] > label:
-                ordered[place], place = ordered[place - 1], place - 1
-            ordered[place] = label
+            insert(ordered, count, label)
+            count += 1
     median, low, high = ordered[count // 2], 0, count - 1
     reach = max(median - ordered[low], ordered[high] - median)
     for _ in range(count // _WILD_ONE_IN):

@@ -21,7 +21,13 @@ def remember(ring: Array, ordered: Array, seen: int, value: float) -> None:
     while place < last and ordered[place + 1] < value:
         ordered[place] = ordered[place + 1]
         place += 1
-    while place > 0 and ordered[place - 1] > value:
-        ordered[place] = ordered[place - 1]
-        place -= 1
-    ordered[place] = value
+    insert(ordered, place, value)
+
+
+@inline
+def insert(ordered: Array, count: int, value: float) -> None:
+    """Add a value to the `count` that `ordered` begins with, in its place among them."""
+    while count > 0 and ordered[count - 1] > value:
+        ordered[count] = ordered[count - 1]
+        count -= 1
+    ordered[count] = value

@@ -6,13 +6,12 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.batch import OUTCOME, SAMPLE, Array, Batch
+from stream_knn.engine.clock import READING, RECENT, advance_all, new_clock
 from stream_knn.index.table import hash_ids
 
 # With a deadline target, this many rows are decoded behind a label before it is applied. It covers
 # a backfill behind newer outcomes, and costs a few megabytes a partition.
 LOOKAHEAD: Final = 4096
-# A partition has come as far as the lower quartile of so many labels, which no single one moves.
-RECENT_LABELS: Final = 32
 
 
 class Awaited(NamedTuple):
@@ -61,14 +60,12 @@ class LabelClock:
     """How far the labels of one partition have come."""
 
     def __init__(self) -> None:
-        self._recent: list[float] = []
+        self._clock = new_clock()
 
     def update(self, batch: Batch, timestamps: Array, labels: Array) -> None:
         """A label cannot have become known after it was written, so its timestamp caps it."""
-        last = labels[-RECENT_LABELS:]
-        self._recent += np.fmin(batch.label_time[last], timestamps[last]).tolist()
-        del self._recent[:-RECENT_LABELS]
+        last = labels[-RECENT:]
+        advance_all(self._clock, np.fmin(batch.label_time[last], timestamps[last]))
 
     def read(self) -> float:
-        recent = self._recent
-        return sorted(recent)[(len(recent) - 1) // 4] if recent else -np.inf
+        return float(self._clock[READING])

@@ -34,6 +34,7 @@ from stream_knn.kafka.health import PATIENCE_SECONDS, Health, is_passing
 from stream_knn.kafka.inputs import Inputs
 from stream_knn.kafka.monitor import Monitor
 from stream_knn.kafka.offsets import Offsets
+from stream_knn.kafka.outlook import LabelClock
 from stream_knn.kafka.partitioner import partitions_of
 from stream_knn.kafka.pipeline import Pipeline
 from stream_knn.kafka.publisher import Publisher
@@ -323,4 +324,6 @@ def load_own_kernels() -> None:
     partitions_of([b""], 1)
     load_kernel()
     config = load_config({"features": {"x": "number"}, "targets": {"y": "class"}})
-    merge_order(Batch.blank(config, 0, QUERY), np.empty(0))
+    batch = Batch.blank(config, 0, QUERY)
+    merge_order(batch, np.empty(0))
+    LabelClock().update(batch, np.empty(0), np.empty(0, np.int64))

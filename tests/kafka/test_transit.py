@@ -58,12 +58,12 @@ async def test_an_open_transaction_holds_the_watermark_until_its_marker_is_read(
     assert await watermark_of_a_query(reading) == math.inf
 
     deliver(second, [], open_offsets=5)
-    assert await watermark_of_a_query(reading) == 175
+    assert await watermark_of_a_query(reading) == 176
     deliver(first, [], open_offsets=1)
-    assert await watermark_of_a_query(reading) == 75
+    assert await watermark_of_a_query(reading) == 76
 
     first.receive([], position=102, end=102, high_watermark=102)
-    assert await watermark_of_a_query(reading) == 175
+    assert await watermark_of_a_query(reading) == 176
     second.receive(labels_at(range(200, 205), 200), position=206, end=206, high_watermark=206)
     assert await watermark_of_a_query(reading) == math.inf
 
@@ -87,7 +87,7 @@ async def test_a_partition_of_labels_holds_the_watermark_until_its_end_is_known(
     samples, other_queries, _ = reading.feeds
     assert await watermark_of_a_query(reading) == -math.inf
 
-    deliver(samples, messages([query("s", 0) | outcome("s", 9)]))
+    deliver(samples, messages([query(id, 0) | outcome(id, 9) for id in "st"]))
     assert await watermark_of_a_query(reading) == math.inf
     deliver(other_queries, [], open_offsets=3)
     assert await watermark_of_a_query(reading) == math.inf
@@ -102,7 +102,7 @@ async def test_a_partition_of_labels_holds_the_watermark_until_its_end_is_known(
 async def test_an_end_that_is_far_older_than_the_others_holds_the_watermark(behind, expected):
     reading = Reading(DEADLINES, THREE_FEEDS)
     silent, other, _ = reading.feeds
-    deliver(silent, labels_at([3]))
+    deliver(silent, labels_at([3, 4]))
     deliver(other, labels_at([1]))
     doubt_old_ends(reading.feeds, {silent.partition: 100 - behind, other.partition: 100})
     assert await watermark_of_a_query(reading) == expected
@@ -140,7 +140,7 @@ async def test_a_transit_is_of_the_moment_when_its_step_was_taken():
 
     transit = transit_of(step, Rows.merge([piece.rows]))
 
-    assert (transit.watermark, awaited(transit)) == (START + 1, {(hashed("a"), 1)})
+    assert (transit.watermark, awaited(transit)) == (-math.inf, {(hashed("a"), 1)})
     np.testing.assert_array_equal(transit.timestamps, [START + 2.5, np.nan])
     assert (later.watermark, awaited(later)) == (math.inf, {(hashed("o50"), 50)})
 
@@ -180,10 +180,10 @@ async def test_on_a_broker_transactions_and_failed_fetches_hold_the_watermark(fo
     orders, feed, until = followed
     producer = orders.client.producer(transactional_id=orders.name)
     producer.init_transactions()
-    orders.send("outcomes", [outcome("first", 1)])
-    await until(lambda: feed.cursor.offset == 1 and feed.watermark == math.inf)
+    orders.send("outcomes", [outcome("first", 1)] * 2)
+    await until(lambda: feed.cursor.offset == 2 and feed.watermark == math.inf)
 
-    for finish, end in [(producer.abort_transaction, 3), (producer.commit_transaction, 5)]:
+    for finish, end in [(producer.abort_transaction, 4), (producer.commit_transaction, 6)]:
         producer.begin_transaction()
         producer.produce(feed.partition.topic, msgpack.packb(outcome("second", -end)))
         producer.flush()
@@ -192,4 +192,4 @@ async def test_on_a_broker_transactions_and_failed_fetches_hold_the_watermark(fo
         await until(lambda end=end: feed.cursor.offset == end and feed.watermark == math.inf)
 
     orders.client.delete(feed.partition.topic)
-    await until(lambda: feed.watermark == START - 5)
+    await until(lambda: feed.watermark == START - 6)

@@ -16,6 +16,7 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.engine.adaptive.experts import KS
+from stream_knn.engine.quantiles import insert
 from stream_knn.kernel import inline, inner
 
 # The plain votes: of the nearest 4, of the nearest 12, and a steadier one. For a number that is the
@@ -53,10 +54,8 @@ def _median(labels: Array, ordered: Array) -> float:
     count = 0
     for label in labels:
         if label == label and count < KS[2]:
-            place, count = count, count + 1
-            while place and ordered[place - 1] > label:
-                ordered[place], place = ordered[place - 1], place - 1
-            ordered[place] = label
+            insert(ordered, count, label)
+            count += 1
     middle: float = (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
     return middle
 
@@ -99,11 +98,8 @@ def learn_pulls(
         for vote in range(PLAIN_VOTES):
             scale = max(scale, abs(offsets[vote, column]) / _FARTHEST)
         for vote in range(PLAIN_VOTES):
-            response += (
-                (pulls[vote] + caution * (_CAUTIOUS[vote] - pulls[vote]))
-                * offsets[vote, column]
-                / scale
-            )
+            aim = pulls[vote] + caution * (_CAUTIOUS[vote] - pulls[vote])
+            response += aim * offsets[vote, column] / scale
         for vote in range(PLAIN_VOTES):
             offset = offsets[vote, column] / scale
             anchor[_RESPONSE, vote] += offset * response
