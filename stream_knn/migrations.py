@@ -90,7 +90,7 @@ def _learner_from_2(
     for at, (kind, record) in enumerate(zip(kinds, estimator["records"], strict=True)):
         labels, is_signed = window["labels"][live, at], record[1][5]
         lowest = np.fmin.reduce(labels, initial=-1e-300 if is_signed else np.inf)
-        record[0] = np.append(record[0], [lowest, np.fmax.reduce(labels, initial=-np.inf), 0, 0])
+        record[0] = np.append(record[0], [lowest, np.fmax.reduce(labels, initial=-np.inf), 0, 0, 0])
         record[1][5] = 0.0
         for errors in (record[1][2:5], record[3]):  # some were in units of a spread of zero
             errors.clip(-50, 50, out=errors)

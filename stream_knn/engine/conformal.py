@@ -31,6 +31,7 @@ from stream_knn.engine.verdict import (
     HIGH,
     HIGHEST,
     LAST_SPIKE,
+    LEVEL_SINCE,
     LOSS,
     LOW,
     LOWEST,
@@ -44,6 +45,7 @@ from stream_knn.engine.verdict import (
     Rule,
     count_loss,
 )
+from stream_knn.index.probes import TEACHES
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, inner
 from stream_knn.prediction import LOWER, UPPER, VALUE, VOTE
@@ -146,6 +148,7 @@ def check_level(
         figures[LOSS] = min(figures[LOSS], level.spread)
         record.band[ERROR] = min(record.band[ERROR], level.spread)
         if level.spread:
+            figures[LEVEL_SINCE] = plan[TEACHES] - NEWEST
             figures[SPIKE] = figures[LAST_SPIKE] = 0.0
     # Where most labels are equal there is no spread to judge the others by. Two that differ show
     # that such labels occur, and how large they are.

@@ -24,6 +24,7 @@ LOWEST: Final = 5  # the range of a number's labels, rounded outward
 HIGHEST: Final = 6
 SPIKE: Final = 7  # how far a label may differ where most are equal; see `conformal.check_level`
 LAST_SPIKE: Final = 8
+LEVEL_SINCE: Final = 9  # the sample at which the mean last began again
 
 # Entries of `Record.band`.
 READY: Final = 0  # there are enough errors for an interval
@@ -69,7 +70,7 @@ class Record(NamedTuple):
 
     @classmethod
     def begin(cls, target: Target) -> "Record":
-        figures = np.zeros(LAST_SPIKE + 1)
+        figures = np.zeros(LEVEL_SINCE + 1)
         figures[MISS_RATE], figures[LOWEST], figures[HIGHEST] = 1 - target.coverage, np.inf, -np.inf
         rates, errors = np.zeros(first_slots(target)), np.zeros((2, ERRORS * (not target.is_class)))
         return cls(figures, np.zeros(BAND), rates, errors)

@@ -95,13 +95,18 @@ def test_an_outcome_is_early_only_if_no_shard_has_its_query(service):
     assert early_once_learned(3) == 1
 
 
-async def test_the_number_of_keys_is_bounded(service):
+async def test_the_number_of_keys_is_bounded_and_queries_do_not_count(service):
     shops = service(KEYED | {"model": LINE["model"] | {"max_keys": 2000}})
     asked = [{"id": f"q{n}", "x": 0, "shop": f"shop {n}"} for n in range(2010)]
     shops.send("queries", asked)
-    async with shops.worker():
-        answers = await shops.answers(ids(asked))
-    assert ["max_keys" in each.get("error", "") for each in answers] == [False] * 2000 + [True] * 10
+    async with shops.worker() as worker:
+        assert not any("error" in each for each in await shops.answers(ids(asked)))
+        shops.send("outcomes", [{"id": id, "y": "a"} for id in ids(asked)[::-1]])
+        await shops.until(lambda: worker.monitor.total("models") == 2000)
+        await shops.until(lambda: len(shops.read("dead_letters").messages) == 10)
+    refused = shops.read("dead_letters").messages
+    assert {each.key().decode() for each in refused} == set(ids(asked)[:10])
+    assert all(b"max_keys" in dict(each.headers())["cause"] for each in refused)
 
 
 async def test_unequal_partition_counts_are_refused(service):

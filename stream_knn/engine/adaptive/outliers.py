@@ -12,7 +12,7 @@ from stream_knn.batch import Array
 from stream_knn.engine.adaptive.history import NOW, History
 from stream_knn.engine.adaptive.memory import BASE_RATE, SEEN, SPREAD
 from stream_knn.engine.level import WILD
-from stream_knn.engine.verdict import LAST_SPIKE, SPIKE, Record
+from stream_knn.engine.verdict import LAST_SPIKE, LEVEL_SINCE, SPIKE, Record
 from stream_knn.kernel import inline, inner
 
 # So few labels of a kind may be mistakes. More, if they are most of a horizon, are a change.
@@ -22,14 +22,28 @@ LONE: Final = 3.0
 
 
 @inner
-def tame(labels: Array, history: History, slot: int, record: Record) -> tuple[float, float]:
+def tame(
+    labels: Array, seqs: Array, history: History, slot: int, record: Record
+) -> tuple[float, float]:
     """Drop wild labels and pull in lone extremes. Returns the bounds that the rest set a value."""
+    mean = history.beliefs[NOW, BASE_RATE, 0]
     spread = max(history.losses[NOW, SPREAD], record.figures[SPIKE])
+    if record.figures[LEVEL_SINCE] > 0:
+        _mute_old_level(labels, seqs, int(record.figures[LEVEL_SINCE]), mean, WILD * spread)
     if history.losses[NOW, SEEN]:
-        _drop_beyond(labels, history.beliefs[NOW, BASE_RATE, 0], WILD * spread)
+        _drop_beyond(labels, mean, WILD * spread)
     if record.figures[LAST_SPIKE]:
         _drop_spikes(labels)
     return _trim_extremes(labels, history.losses[slot, SPREAD] or spread)
+
+
+@inner
+def _mute_old_level(labels: Array, seqs: Array, since: int, center: float, limit: float) -> None:
+    """Wild labels from before the level changed say nothing, however many or near they are."""
+    for horizon in range(len(labels)):
+        for place in range(labels.shape[1]):
+            if seqs[horizon, place] < since and abs(labels[horizon, place] - center) > limit:
+                labels[horizon, place] = center
 
 
 @inline
@@ -42,20 +56,31 @@ def _count(row: Array, center: float, limit: float) -> tuple[int, int]:
     return count, odd
 
 
-@inner
-def _drop_beyond(labels: Array, center: float, limit: float) -> None:
-    """Leave out the labels further than `limit` from `center`, unless they are the nearest."""
+@inline
+def _count_nearest(row: Array, center: float, limit: float) -> int:
+    """The labels further than `limit` from `center` that a row begins with."""
     nearest = 0
-    for label in labels[-1]:
+    for label in row:
         if abs(label - center) <= limit:
             break
         nearest += label == label
-    else:
+    return nearest
+
+
+@inner
+def _drop_beyond(labels: Array, center: float, limit: float) -> None:
+    """Leave out the labels further than `limit` from `center`, where they are a minority.
+
+    They stay if they are the nearest, in their horizon and in the whole window, or all there is.
+    """
+    nearest = _count_nearest(labels[-1], center, limit)
+    if nearest and nearest == _count(labels[-1], center, limit)[0]:
         return
-    for horizon in range(len(labels) if nearest < FEW else 0):
+    for horizon in range(len(labels)):
         row = labels[horizon]
         count, odd = _count(row, center, limit)
-        if 0 < odd <= max(FEW, count // 2):
+        are_nearest = nearest >= FEW and _count_nearest(row, center, limit) >= FEW
+        if 0 < odd <= max(FEW, count // 2) and not are_nearest:
             for place in range(len(row)):
                 row[place] = np.nan if abs(row[place] - center) > limit else row[place]
 

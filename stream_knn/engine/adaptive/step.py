@@ -108,7 +108,7 @@ def step_all(
         slot = slot_as_of(history, plan[UNTIL])
         lag = history.losses[NOW, LAG]
         gather_labels(rows, probes.seqs[probe], probes.horizons, rule.target, labels)
-        reach = (0.0, 0.0) if is_class else tame(labels, history, slot, record)
+        reach = (0.0, 0.0) if is_class else tame(labels, probes.seqs[probe], history, slot, record)
         if not cast_votes(labels, is_class, work.votes):
             if answer != NONE:
                 figures[answer], sheet.flags[answer, TOO_FEW] = np.nan, True
