@@ -43,6 +43,7 @@ _RIDGE: Final = 1.0
 # The blend keeps some say, so that no class is ever ruled out.
 _MAX_PULL: Final = 0.98
 _FARTHEST: Final = 4.0  # usual errors; votes that disagree by more are scaled down to this
+_HEAVIEST: Final = 100.0  # labels that one may count for
 
 
 def new_anchor() -> Array:
@@ -100,8 +101,10 @@ def learn_pulls(
         for vote in range(PLAIN_VOTES):
             aim = pulls[vote] + caution * (_CAUTIOUS[vote] - pulls[vote])
             response += aim * offsets[vote, column] / scale
+        # An absolute error grows with the offsets, so large ones must not count as small.
+        weight = min(scale / unit, _HEAVIEST)
         for vote in range(PLAIN_VOTES):
-            offset = offsets[vote, column] / scale
+            offset = weight * offsets[vote, column] / scale
             anchor[_RESPONSE, vote] += offset * response
             for other in range(PLAIN_VOTES):
                 anchor[vote, other] += offset * offsets[other, column] / scale
