@@ -6,6 +6,8 @@
    of a partition all rows are ready, and a feed whose share of memory is full readies its oldest.
 3. The merge waits for a feed that has more messages and no ready row, and for no other.
 4. A feed of labels that is not waited for, yet may not be at its end, holds the watermark.
+5. When outcomes catch up in a burst, one partition's share may come before the others'. So those
+   are not taken to be at their end until they have been asked again, a moment later.
 """
 
 import sys
@@ -44,6 +46,11 @@ NEVER: Final = sys.maxsize  # the answering cursor of a partition that another w
 STEP_BYTES: Final = 16 << 20
 # A feed decodes before its ready rows run out, or each feed in turn would cause a tiny step.
 _LOW_ROWS: Final = CHUNK // 4
+# A burst is so many labels at once, which carry their partition's clock on by so many seconds.
+_BURST_LABELS: Final = 4
+_BURST_SECONDS: Final = 60.0
+# A producer's batches for the other partitions arrive within this long, unless it is retrying.
+SETTLE_SECONDS: Final = 0.25
 
 
 class Cursor(NamedTuple):
@@ -102,6 +109,14 @@ class Feed:
     """Past `end` while a transaction is open. None unless a recent fetch has told it."""
     is_stale: bool = False
     """Whether `end` is older than other feeds' messages, because fetching was paused."""
+    asked_at: float = -np.inf
+    """By the monotonic clock, when the last fetch that the broker answered was sent."""
+    grew_at: float = -np.inf
+    """When messages last came that were not yet there when this feed began."""
+    burst_at: float = -np.inf
+    """`grew_at` of the last burst."""
+    is_settling: bool = False
+    """Whether it must be asked again, because another partition of its topic has had a burst."""
     contents: Contents | None = None
     """None until the decoder has met this feed."""
     read_ahead: ReadAhead = field(default_factory=ReadAhead)
@@ -129,7 +144,7 @@ class Feed:
     @property
     def has_more(self) -> bool:
         """Whether the merge must reckon with messages after `rows`."""
-        return self.is_stale or self.has_unread
+        return self.is_stale or self.is_settling or self.has_unread
 
     @property
     def wants_decoding(self) -> bool:
@@ -173,8 +188,10 @@ class Feed:
         if not len(rows):
             return
         if self.contents.labels and len(labels := label_rows(rows.batch)):
-            self._label_clock.update(rows.batch, rows.timestamps, labels)
+            gain = self._label_clock.update(rows.batch, rows.timestamps, labels)
             if self.contents.deadline_labels:
+                if len(labels) >= _BURST_LABELS and gain > _BURST_SECONDS:
+                    self.burst_at = self.grew_at
                 new = Awaited.among(rows.batch, rows.offsets, labels)
                 self.awaited = Awaited.join([self.awaited, new]) if self.awaited else new
         self.rows = rows = rows if self.rows is None else Rows.join([self.rows, rows])
@@ -226,6 +243,7 @@ class Feed:
 
 def take_step(feeds: Sequence[Feed]) -> list[Piece]:
     """Take the ready rows that no message still to come can precede, up to `STEP_BYTES`."""
+    _await_bursts(feeds)
     for feed in feeds:
         feed.hasten_tombstones()
     counts = _within_step_bytes(feeds, _mergeable_counts(feeds))
@@ -235,6 +253,16 @@ def take_step(feeds: Sequence[Feed]) -> list[Piece]:
     )
     pieces = [feed.take(count, outlook) for feed, count in zip(feeds, counts, strict=True)]
     return [piece for piece in pieces if piece]
+
+
+def _await_bursts(feeds: Sequence[Feed]) -> None:
+    """A feed that is out of touch is not waited for. It holds the watermark instead."""
+    bursting = [feed for feed in feeds if feed.burst_at > -np.inf]
+    for feed in feeds if bursting else ():
+        siblings = (each for each in bursting if each.partition.topic == feed.partition.topic)
+        latest = max((each.burst_at for each in siblings if each is not feed), default=-np.inf)
+        is_early = feed.asked_at < latest + SETTLE_SECONDS
+        feed.is_settling = is_early and feed.high_watermark is not None
 
 
 def _mergeable_counts(feeds: Sequence[Feed]) -> list[int]:

@@ -8,7 +8,7 @@ import logging
 import random
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Final, NamedTuple
 
 from aiokafka import AIOKafkaClient, AIOKafkaConsumer, TopicPartition
@@ -58,8 +58,7 @@ class Inputs:
         self._fetches: dict[int | None, asyncio.Task[None]] = {}
         self._news = asyncio.Event()
         self._starved_since: dict[TopicPartition, float] = {}
-        self._asked_at: dict[TopicPartition, float] = {}
-        """For each partition, when the last fetch that it answered was sent."""
+        self._first_ends: dict[TopicPartition, int] = {}
 
     async def start(self) -> None:
         await asyncio.gather(self._client.bootstrap(), self._surveyor.start())
@@ -87,7 +86,7 @@ class Inputs:
         return records[:count]
 
     def follow(self, feeds: Sequence[Feed]) -> None:
-        self.feeds = list(feeds)
+        self.feeds, self._first_ends = list(feeds), {feed.partition: feed.end for feed in feeds}
         for feed in feeds:
             feed.read_ahead.share = share_of(len(feeds))
 
@@ -112,7 +111,7 @@ class Inputs:
     def _drop_feeds(self) -> None:
         for fetch in self._fetches.values():
             fetch.cancel()
-        self.feeds, self._fetches, self._starved_since, self._asked_at = [], {}, {}, {}
+        self.feeds, self._fetches, self._starved_since = [], {}, {}
 
     def _start_fetches(self) -> None:
         """Leave out the feeds that are far enough ahead, which bounds memory."""
@@ -167,20 +166,22 @@ class Inputs:
                     if packed := Packed(data or b"", start, aborted or ()):
                         self._starved_since.pop(feed.partition, None)
                     feed.receive(packed, packed.position, end, high_watermark)
-                    self._asked_at[feed.partition] = asked_at
-        doubt_old_ends(self.feeds, self._asked_at)
+                    feed.asked_at = asked_at
+                    if packed and packed.position > self._first_ends.get(feed.partition, 0):
+                        feed.grew_at = time.monotonic()
+        doubt_old_ends(self.feeds)
         return [feed for feed, _ in asked.values()]
 
 
-def doubt_old_ends(feeds: Sequence[Feed], asked_at: Mapping[TopicPartition, float]) -> None:
+def doubt_old_ends(feeds: Sequence[Feed]) -> None:
     """Notice a broker that has fallen silent while others answer.
 
     Ends are compared with each other and not with the clock, so a slow engine changes nothing.
     """
-    oldest_fresh = max(asked_at.values(), default=0.0) - FRESH_SECONDS
+    oldest_fresh = max((feed.asked_at for feed in feeds), default=0.0) - FRESH_SECONDS
     for feed in feeds:
         # A feed whose fetches are paused is not silent, and the merge waits for it.
-        if asked_at.get(feed.partition, 0.0) < oldest_fresh and not feed.is_stale:
+        if feed.asked_at < oldest_fresh and not feed.is_stale:
             feed.lose_touch()
 
 

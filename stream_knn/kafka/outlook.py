@@ -60,12 +60,17 @@ class LabelClock:
     """How far the labels of one partition have come."""
 
     def __init__(self) -> None:
-        self._clock = new_clock()
+        self._clock, self._highest = new_clock(), -np.inf
 
-    def update(self, batch: Batch, timestamps: Array, labels: Array) -> None:
-        """A label cannot have become known after it was written, so its timestamp caps it."""
+    def update(self, batch: Batch, timestamps: Array, labels: Array) -> float:
+        """Returns how far that takes it past its highest reading so far.
+
+        A label cannot have become known after it was written, so its timestamp caps it.
+        """
         last = labels[-RECENT:]
         advance_all(self._clock, np.fmin(batch.label_time[last], timestamps[last]))
+        before, self._highest = self._highest, max(self._highest, self.read())
+        return self._highest - before if self._highest > before else 0.0
 
     def read(self) -> float:
         return float(self._clock[READING])

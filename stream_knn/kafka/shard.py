@@ -92,7 +92,10 @@ class Shard:
         rows = Rows.merge(parts)
         if rows.batch.roles.max() == FORGET:
             self.has_forgotten, self.lineage = True, self.lineage.forgetting()
-        predictions = self.engine.process(rows.batch, transit_of(step, rows))
+        transit = transit_of(step, rows)
+        # Whatever the producers' clocks say, nothing is overdue before its time has come.
+        transit = transit._replace(watermark=min(transit.watermark, time.time()))
+        predictions = self.engine.process(rows.batch, transit)
         refused = _failures(step, rows, predictions.refused) if predictions.refused else []
         if not len(predictions):
             return None, refused

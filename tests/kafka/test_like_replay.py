@@ -1,6 +1,7 @@
 """With one partition a topic, a backlog gives the predictions of `replay`."""
 
 import json
+import time
 import tomllib
 
 import pytest
@@ -104,3 +105,19 @@ async def test_a_week_without_outcomes_makes_nothing_late(service):
     for answer in (*stalled, caught_up):
         assert "1" not in answer["neighbors"]["labels"]["late"]
     assert len(caught_up["neighbors"]["ids"]) == len(rows)
+
+
+async def test_nothing_is_overdue_before_its_time_whatever_the_producers_clocks_say(service):
+    orders, now = service(ORDERS), round(time.time())
+    item = {"time": now, "due_time": now + 1800, "km": 1, "kg": 1, "carrier": "c"}
+    rows = [item | {"id": f"o{number}"} for number in range(100)]
+    ahead = now + 3000  # a broker refuses timestamps that are over an hour ahead
+    orders.send("queries", rows)
+    outcomes = [{"id": id, "label_time": ahead, "days": 1} for id in ids(rows[:50])]
+    orders.send("outcomes", outcomes, timestamp=1000 * ahead)
+
+    async with orders.worker():
+        while (answer := await orders.ask(item))["window"]["size"] < 50:
+            pass
+
+    assert answer["window"]["size"] == 50

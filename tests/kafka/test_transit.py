@@ -10,7 +10,7 @@ from aiokafka import TopicPartition
 from xxhash import xxh3_64_intdigest
 
 from stream_knn.kafka.connection import client_options
-from stream_knn.kafka.feed import Cursor, Feed, Rows, transit_of
+from stream_knn.kafka.feed import SETTLE_SECONDS, Cursor, Feed, Rows, transit_of
 from stream_knn.kafka.inputs import Inputs, doubt_old_ends
 from tests.kafka.configs import START
 from tests.kafka.reading import (
@@ -104,8 +104,36 @@ async def test_an_end_that_is_far_older_than_the_others_holds_the_watermark(behi
     silent, other, _ = reading.feeds
     deliver(silent, labels_at([3, 4]))
     deliver(other, labels_at([1]))
-    doubt_old_ends(reading.feeds, {silent.partition: 100 - behind, other.partition: 100})
+    silent.asked_at, other.asked_at = 100 - behind, 100
+    doubt_old_ends(reading.feeds)
     assert await watermark_of_a_query(reading) == expected
+
+
+async def test_a_burst_of_outcomes_waits_until_the_other_partitions_are_asked_again():
+    reading = Reading(DEADLINES, THREE_FEEDS)
+    first, second, _ = reading.feeds
+    for feed in reading.feeds:
+        deliver(feed, [])
+        feed.asked_at = 100.0
+    first.grew_at = 100.0
+    deliver(first, labels_at(range(0, 6000, 60)))
+    assert not ids_of(await reading.drain())
+
+    deliver(second, labels_at(range(30, 6000, 60)))
+    first.asked_at = second.asked_at = 100 + SETTLE_SECONDS
+    assert ids_of(await reading.drain()) == [f"o{time}" for time in range(0, 6000, 30)]
+
+
+async def test_outcomes_that_come_as_they_happen_wait_for_nothing():
+    reading = Reading(DEADLINES, THREE_FEEDS)
+    first = reading.feeds[0]
+    for feed in reading.feeds:
+        deliver(feed, [])
+    deliver(first, labels_at(range(40)))
+    await reading.drain()
+    first.grew_at = 100.0
+    deliver(first, labels_at(range(40, 50), 40))
+    assert len(ids_of(await reading.drain())) == 10
 
 
 @pytest.mark.parametrize("seed", range(3))
