@@ -40,3 +40,10 @@ def test_status_events_go_to_the_topic_of_their_role(tmp_path):
     assert read(config, sent(config, path, "queries"), [QUERY]).batch.roles.tolist() == [QUERY]
     outcomes = read(config, sent(config, path, "outcomes"), [OUTCOME]).batch
     assert outcomes.roles.tolist() == [OUTCOME, FORGET]
+
+
+def test_a_file_of_outcomes_need_not_repeat_the_due_times(tmp_path):
+    config = configure({"features": {"x": "number"}, "targets": {"late": "deadline"}})
+    path = write_csv(tmp_path / "a.csv", [{"id": "a", "label_time": "2024-02-01"}])
+    batch = read(config, sent(config, path, "outcomes"), [OUTCOME]).batch
+    assert (batch.ids.tolist(), batch.labels[0].tolist()) == (["a"], [seconds("2024-02-01")])

@@ -60,6 +60,9 @@ class FileReader:
         self.fields = self._source.present([*wanted, *[debezium.OPERATION] * self._changes])
         self.timed = self.layout.readings[TIME].field in self.fields
         self.label_timed = self.layout.readings[LABEL_TIME].field in self.fields
+        if role == OUTCOME:  # Its query may have brought the times from which its labels count.
+            labels = self.layout.label_fields
+            readings = [each for each in readings if role in each.needed or each.field in labels]
         needed = [each.field for each in readings if not each.optional] + self.filters.fields
         self._require(needed + self._needed_defaults())
         others = self.layout.fields_read_by(Text, Vector, Time, Calendar) | set(self.filters.fields)
