@@ -34,6 +34,7 @@ ABLATIONS = {
     "no learned distance": {"adaptive.estimator.MIN_SAMPLES": 2**62},
     "no trend": {"adaptive.trend.RATE": 0.0, "adaptive.trend.CATEGORY_RATE": 0.0},
     "blend not fitted": {"adaptive.blend.STIFFNESS": 1e12},
+    "no anchor": {"adaptive.anchor._MAX_PULL": 0.0},
     "no overruling": {"adaptive.forecast.OVERRULE": 100.0},
     "lag ignored": {
         "adaptive.blend.STIFF_LAG": 1e9,

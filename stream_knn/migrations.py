@@ -92,6 +92,8 @@ def _learner_from_2(
         lowest = np.fmin.reduce(labels, initial=-1e-300 if is_signed else np.inf)
         record[0] = np.append(record[0], [lowest, np.fmax.reduce(labels, initial=-np.inf), 0, 0, 0])
         record[1][5] = 0.0
+        if kind in ("number", "duration"):  # the loss on exploded values would linger
+            record[0][1] = min(record[0][1], 3 * record[0][2])
         for errors in (record[1][2:5], record[3]):  # some were in units of a spread of zero
             errors.clip(-50, 50, out=errors)
         if kind == "class" and not len(record[2]):

@@ -112,6 +112,16 @@ def test_released_state_opens_and_answers_as_it_did(version, scene, tmp_path):
     np.testing.assert_allclose(found["figures"], expected["figures"], rtol=1e-6)
 
 
+def test_a_model_that_was_saved_as_nan_is_learned_again_from_its_window(tmp_path):
+    """Its labels were a hundred zeros with 1e-200 among them, and then `x` itself."""
+    saved = gzip.decompress((FIXTURES / "v2-spoiled.snapshot.gz").read_bytes())
+    (tmp_path / "snapshot").write_bytes(saved)
+    model = Model.load(tmp_path / "snapshot")
+    estimate = model.predict_one({"x": 50}).targets["y"]
+    assert model.stats().size == 400
+    assert estimate.value == pytest.approx(50, abs=5) and np.isfinite(estimate.interval).all()
+
+
 def write_fixtures():
     for scene, (fill, look) in SCENES.items():
         if not (answers := FIXTURES / f"v{VERSION}{scene}.json").exists():

@@ -31,7 +31,6 @@ from stream_knn.engine.verdict import (
     HIGH,
     HIGHEST,
     LAST_SPIKE,
-    LEVEL_SINCE,
     LOSS,
     LOW,
     LOWEST,
@@ -45,7 +44,7 @@ from stream_knn.engine.verdict import (
     Rule,
     count_loss,
 )
-from stream_knn.index.probes import TEACHES
+from stream_knn.index.probes import RETRACTS
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, inner
 from stream_knn.prediction import LOWER, UPPER, VALUE, VOTE
@@ -53,6 +52,7 @@ from stream_knn.prediction import LOWER, UPPER, VALUE, VOTE
 MIN_ERRORS: Final = 20
 # An error counts for at most this many units. More says only that its unit was nearly zero.
 MAX_ERROR: Final = 50.0
+_ORDINARY_ERROR: Final = 3.0  # units
 _LEVEL_SAMPLES: Final = 100
 _ERROR_MEMORY: Final = 100
 _CHECK_EVERY: Final = 8  # labels, between looks at their level
@@ -134,6 +134,35 @@ def _widen_range(figures: Array, label: float) -> None:
 
 
 @inner
+def _begin_again(record: Record, level: Level) -> None:
+    figures = record.figures
+    figures[MEAN], figures[BASELINE_LOSS] = level.center, level.spread
+    figures[LOSS] = min(figures[LOSS], level.spread)
+    record.band[ERROR] = min(record.band[ERROR], level.spread)
+    if level.spread:
+        figures[SPIKE] = figures[LAST_SPIKE] = 0.0
+
+
+@inner
+def check_retraction(rows: Rows, plan: Array, target: int, record: Record, scratch: Array) -> Level:
+    """Begin again if a label that is taken back had carried the record far off, with its like.
+
+    Returns the level that it begins from, or NaN.
+    """
+    level = recent_level(rows, plan, target, scratch)
+    old = rows.labels[plan[RETRACTS] - rows.base, target]
+    if not min(abs(old - level.center), record.figures[BASELINE_LOSS]) > level.reach > 0:
+        return Level(np.nan, np.nan, np.nan)
+    _begin_again(record, level)
+    for errors in record.errors:
+        for at in range(ERRORS):
+            errors[at] = clip(errors[at], _ORDINARY_ERROR)
+    for at in (LOW, MIDDLE, HIGH):
+        record.band[at] = clip(record.band[at], _ORDINARY_ERROR)
+    return level
+
+
+@inner
 def check_level(
     rows: Rows, plan: Array, target: int, record: Record, label: float, scratch: Array
 ) -> Level:
@@ -144,12 +173,7 @@ def check_level(
         return Level(np.nan, np.nan, np.nan)
     level = recent_level(rows, plan, target, scratch)
     if is_off(figures[BASELINE_LOSS], figures[SCORED], level):
-        figures[MEAN], figures[BASELINE_LOSS] = level.center, level.spread
-        figures[LOSS] = min(figures[LOSS], level.spread)
-        record.band[ERROR] = min(record.band[ERROR], level.spread)
-        if level.spread:
-            figures[LEVEL_SINCE] = plan[TEACHES] - NEWEST
-            figures[SPIKE] = figures[LAST_SPIKE] = 0.0
+        _begin_again(record, level)
     # Where most labels are equal there is no spread to judge the others by. Two that differ show
     # that such labels occur, and how large they are.
     if level.spread == 0 and abs(label - level.center) > max(ROUNDING * abs(label), TINY):

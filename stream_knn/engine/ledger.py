@@ -8,6 +8,7 @@ The rules:
 - A teaching probe sees the window as it stood at the sample's `time`, less what has left since.
   If little of that is there, it sees the older half of the window instead. Each target of an item
   teaches once, when its label is first known.
+- A retracting probe follows the correction or forgetting of a recent sample, and sees the same.
 """
 
 import math
@@ -54,11 +55,13 @@ from stream_knn.engine.events import (
 from stream_knn.index.probes import (
     DEAD,
     FROM,
+    LAST,
     LATE_BY,
     LEARNED_SO_FAR,
     NONE,
     OLDEST,
     OWN,
+    RETRACTS,
     SLOT,
     TARGETS,
     TEACHES,
@@ -101,6 +104,8 @@ ENOUGH: Final = 2048
 FEW: Final = 16
 # Starting over holds up answers, for about a second at this size. A larger model only fades.
 MAX_RELEARNED: Final = 8192
+# What a sample taught has faded after so many others, and is not worth taking back.
+MAX_RETRACTED_AGE: Final = 20_000
 # A large table misses the cache, so slots are asked for this many events, or evictions, early.
 _AHEAD: Final = 8
 
@@ -115,7 +120,7 @@ def _plan(
     plan[FROM], plan[UNTIL], plan[TICK], plan[OLDEST] = span[0], span[1], tally[TICKS], tally[LO]
     plan[DEAD] = tally[HI] - tally[LO] - tally[LIVE]
     plan[SLOT], plan[TEACHES], plan[TARGETS], plan[OWN] = NONE, NONE, 0, NONE
-    plan[LEARNED_SO_FAR] = tally[LEARNED_COUNT]
+    plan[LEARNED_SO_FAR], plan[RETRACTS], plan[LAST] = tally[LEARNED_COUNT], NONE, tally[HI] - 1
 
 
 @kernel
@@ -179,7 +184,7 @@ def _plan_teaching(
     if not (
         count
         and last[TICK] == tally[TICKS]
-        and last[TEACHES] == NONE
+        and last[TEACHES] == last[RETRACTS] == NONE
         and (last[FROM], last[UNTIL]) == (lo, until)
         and last[OWN] == own
         and _same(probes.scalars[count - 1], scalars)
@@ -189,8 +194,32 @@ def _plan_teaching(
         probes.plan[count, OWN] = own
         count += 1
     probes.plan[count - 1, TEACHES], probes.plan[count - 1, TARGETS] = seq, targets
-    probes.plan[count - 1, LATE_BY] = late_by
+    probes.plan[count - 1, LATE_BY], probes.plan[count - 1, LAST] = late_by, seq
     return count
+
+
+@inner
+def _plan_retraction(
+    rows: Rows, books: Books, probes: Probes, count: int, old: int, new: int
+) -> int:
+    """Plan a probe for the labels that sample `old` had and `new` has not. Return the new count.
+
+    `new` is the sample that corrects it, or NONE if it was forgotten.
+    """
+    tally, row, targets = books.tally, old - rows.base, 0
+    for target in range(rows.labels.shape[1]):
+        label = rows.labels[row, target]
+        stands = new != NONE and rows.labels[new - rows.base, target] == label
+        targets |= (label == label and not stands) << target
+    if not targets or tally[HI] - old > MAX_RETRACTED_AGE or not tally[LIVE]:
+        return count
+    lo = until = tally[LO]
+    if tally[TEACH_EVERY] == 1:  # only a model that every label teaches needs the neighbors
+        until = max(known_by(rows, lo, max(old, lo), rows.times[row, SCORED_AT]), (lo + old) // 2)
+    _plan(probes, count, rows.scalars[row], rows.vectors[row], tally, (lo, until))
+    plan = probes.plan[count]
+    plan[RETRACTS], plan[TARGETS], plan[OWN] = old, targets, new
+    return count + 1
 
 
 @inline
@@ -273,7 +302,7 @@ def apply(
     while at < stop:
         role, key = events.marks[at, ROLE], events.marks[at, ID]
         clock = events.times[at, LABEL_CLOCK]
-        if count == len(probes.plan):
+        if count + 2 > len(probes.plan):
             return PROBES_FULL, at, count, added, amends
         if role > ASK and not (
             tally[HI] - rows.base < len(rows.stamps)
@@ -309,7 +338,10 @@ def apply(
             continue
         earlier = lookup(books.table, key)
         if role == FORGET:
-            reason = DONE if earlier == ABSENT else _forget(rows, books, earlier, clock)
+            if earlier == ABSENT:
+                continue
+            reason = _forget(rows, books, earlier, clock)
+            count = _plan_retraction(rows, books, probes, count, earlier, NONE)
             if reason != DONE:
                 return reason, at, count, added, amends
             continue
@@ -328,6 +360,8 @@ def apply(
             count = _plan_teaching(rows, books, probes, count, news, earlier)
         _admit(rows, books, earlier)
         evict(rows, books, clock)
+        if earlier != ABSENT:
+            count = _plan_retraction(rows, books, probes, count, earlier, tally[HI] - 1)
         sources[added] = event
         if role == OUTCOME:  # it may have no id of its own
             amends = True

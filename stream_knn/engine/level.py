@@ -11,12 +11,12 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.engine.quantiles import insert
-from stream_knn.index.probes import OLDEST, TEACHES, is_visible
-from stream_knn.index.window import Rows
+from stream_knn.index.probes import LAST, OLDEST, TICK
+from stream_knn.index.window import DIED, Rows
 from stream_knn.kernel import inline, inner
 
 NEWEST: Final = 32  # labels
-_ROWS_SEARCHED: Final = 4 * NEWEST  # since samples may lack this target's label
+_ROWS_SEARCHED: Final = 2048  # since samples may be dead, or lack this target's label
 _WILD_ONE_IN: Final = 5  # up to this share of them may be wild; more are a change of level
 
 OUTLIER: Final = 10.0  # spreads; a running spread takes in no more than this
@@ -39,13 +39,17 @@ class Level(NamedTuple):
 
 @inner
 def recent_level(rows: Rows, plan: Array, target: int, ordered: Array) -> Level:
-    """The level of the labels up to the one that a probe teaches. `ordered` is scratch."""
-    count, newest = 0, plan[TEACHES]
+    """The level of the newest labels at a probe's tick. `ordered` is scratch."""
+    count, newest = 0, plan[LAST]
     for seq in range(newest, max(newest - _ROWS_SEARCHED, plan[OLDEST] - 1), -1):
         label = rows.labels[seq - rows.base, target]
-        if count < NEWEST and label == label and is_visible(rows, plan, seq):
+        if label == label and rows.stamps[seq - rows.base, DIED] > plan[TICK]:
             insert(ordered, count, label)
             count += 1
+            if count == NEWEST:
+                break
+    if not count:
+        return Level(np.nan, np.nan, np.nan)
     median, low, high = ordered[count // 2], 0, count - 1
     reach = max(median - ordered[low], ordered[high] - median)
     for _ in range(count // _WILD_ONE_IN):

@@ -4,10 +4,17 @@ import numpy as np
 
 from stream_knn.batch import Array
 from stream_knn.engine.answers import Answers
-from stream_knn.engine.conformal import check_level, confine, limits_of, score_number, write_number
+from stream_knn.engine.conformal import (
+    check_level,
+    check_retraction,
+    confine,
+    limits_of,
+    score_number,
+    write_number,
+)
 from stream_knn.engine.estimator import Estimator
 from stream_knn.engine.verdict import Record, Rule, decide, score_class, write_shares
-from stream_knn.index.probes import NONE, SLOT, TARGETS, TEACHES, TICK, Probes
+from stream_knn.index.probes import NONE, RETRACTS, SLOT, TARGETS, TEACHES, TICK, Probes
 from stream_knn.index.window import Rows
 from stream_knn.kernel import inline, kernel
 from stream_knn.prediction import TOO_FEW, VALUE, VOTE
@@ -68,6 +75,10 @@ def _vote(
     for probe in range(count):
         plan, seqs = probes.plan[probe], probes.seqs[probe, 0]
         slot, teaches = plan[SLOT], plan[TARGETS] >> rule.target & 1
+        if plan[RETRACTS] != NONE:
+            if teaches and not rule.is_class:
+                check_retraction(rows, plan, rule.target, record, scratch[2])
+            continue
         for place in range(k):
             seq = seqs[place]
             labels[place] = np.nan if seq == NONE else rows.labels[seq - rows.base, rule.target]

@@ -39,6 +39,8 @@ LEARNED_SO_FAR: Final = 7
 DEAD: Final = 8  # how many of the window were dead at TICK
 OLDEST: Final = 9  # where the window began at TICK; no later probe reaches further back
 LATE_BY: Final = 10  # the samples learned between the taught sample's query and its label
+RETRACTS: Final = 11  # a sample that has just been corrected or forgotten, or NONE
+LAST: Final = 12  # the newest sample, counting one that it teaches; the correction, if any
 NONE: Final = -1
 
 CHUNK: Final = 8  # lists are handled this many entries at a time
@@ -49,7 +51,7 @@ THREADS = min(cpu_count() or 1, 4)
 
 class Probes(NamedTuple):
     plan: Array
-    """int64 [capacity, 11]"""
+    """int64 [capacity, 13]"""
     scalars: Array
     vectors: Array
     horizons: Array
@@ -65,7 +67,7 @@ class Probes(NamedTuple):
     def allocate(cls, layout: Layout, capacity: int, horizons: tuple[int, ...], k: int) -> "Probes":
         lists = capacity, len(horizons), -(-k // CHUNK) * CHUNK
         return cls(
-            np.empty((capacity, LATE_BY + 1), np.int64),
+            np.empty((capacity, LAST + 1), np.int64),
             np.empty((capacity, len(layout.owners))),
             aligned_empty((capacity, len(layout.vector_owners)), np.float32),
             np.array(horizons, np.int64),

@@ -158,3 +158,23 @@ def test_late_labels_do_not_make_the_model_worse_than_plain_neighbors():
             np.abs(Engine(config).process(batch).targets["y"].value - labels)[1000:].mean()
         )
     assert errors[0] < errors[1] + 0.005
+
+
+def test_a_small_pocket_of_very_large_labels_is_predicted():
+    rng = np.random.default_rng(10)
+    points = rng.normal(size=(6000, 2))
+    labels = 1e4 * (points[:, 0] > 2.2) + rng.normal(size=6000)
+    values = [run(points, labels, adaptive=adaptive)[1].value for adaptive in (True, False)]
+    adaptive_error, textbook_error = np.abs(np.array(values) - labels)[:, 500:].mean(axis=1)
+    assert adaptive_error < textbook_error
+
+
+@pytest.mark.parametrize("delay", [0, 100 * HOUR])
+def test_the_small_items_of_a_long_tail_get_values_of_their_own_size(delay):
+    rng = np.random.default_rng(11)
+    km, times = rng.uniform(0, 2000, (3000, 1)), HOUR * np.arange(3000)
+    usual = np.exp(km[:, 0] / 200)
+    config, labels = configure(1, {"y": "number"}), usual * rng.lognormal(0, 0.1, 3000)
+    batch = in_event_order(config, km, SAMPLE, [labels], times, times + delay)
+    ratios = (Engine(config).process(batch).targets["y"].value / usual)[1000:][km[1000:, 0] < 400]
+    assert ratios.min() > 1 / 4 and np.median(np.abs(np.log(ratios))) < np.log(1.5)

@@ -10,7 +10,7 @@ import random
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-START = 1_600_000_000
+START = 500_000_000  # so long ago that no stream reaches the present
 MINUTE, HOUR, DAY = 60, 3600, 86400
 MESS = (
     "skewed clock",
@@ -92,7 +92,7 @@ class _Author:
         self.count = chance.randint(3, 120) if chance.random() < 0.15 else chance.randint(900, 1700)
         self.delay = chance.choice(DELAYS)
         # From a few items under way at once to most of the stream.
-        under_way = 10 ** chance.uniform(0.5, 2.8)
+        under_way = max(10 ** chance.uniform(0.5, 2.8), self.delay / (4 * DAY))
         self.gap = self.delay / under_way if self.delay else 10 ** chance.uniform(0, 4)
         self.span = self.count * self.gap
         self.shape, self.labels = chance.choice(list(SHAPES)), chance.choice(LABELS)

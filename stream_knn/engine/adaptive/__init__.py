@@ -7,6 +7,7 @@
 - `anchor`: pulls the blend toward plain nearest neighbors, where those do better.
 - `strays`: falls back on the whole window for a query unlike the recent samples.
 - `history`: the learned state as it was, so that a late label scores what was really said.
+- `retraction`: takes back what a corrected or forgotten label taught.
 - `metric`: the learned distance.
 - `drift`: notices when the older samples stop helping.
 - `step`: takes each probe through all of these, by way of `forecast` and `lessons`.

@@ -50,6 +50,14 @@ def new_anchor() -> Array:
     return np.zeros((PLAIN_VOTES + 2, PLAIN_VOTES))
 
 
+@inner
+def fall_back_on_plain(anchor: Array, labels: float) -> None:
+    """Begin again, as if so many labels had all favored a plain vote."""
+    anchor[:] = 0.0
+    anchor[WIDER, WIDER] = anchor[_RESPONSE, WIDER] = labels
+    anchor[PULLS, WIDER] = _MAX_PULL
+
+
 @inline
 def _median(labels: Array, ordered: Array) -> float:
     count = 0
@@ -90,7 +98,7 @@ def learn_pulls(
 ) -> None:
     """Learn from what the anchored figure missed by, in units of `unit`, after `seen` labels."""
     pulls, kept = anchor[PULLS], 1 - 1 / min(1 + _YOUNG_MEMORY * seen, MEMORY)
-    caution = (lag / (lag + (seen + 1) / _CAUTIOUS_LAGS)) ** 2
+    caution = _caution(seen, lag)
     for vote in range(PLAIN_VOTES + 1):
         for other in range(PLAIN_VOTES):
             anchor[vote, other] *= kept
@@ -109,6 +117,21 @@ def learn_pulls(
             for other in range(PLAIN_VOTES):
                 anchor[vote, other] += offset * offsets[other, column] / scale
     _descend(anchor)
+
+
+@inner
+def shift_response(anchor: Array, offsets: Array, change: Array, seen: float, lag: float) -> None:
+    """Allow for a change in a class label that was learned from."""
+    for column in range(len(change)):
+        for vote in range(PLAIN_VOTES):
+            shift = offsets[vote, column] * change[column]
+            anchor[_RESPONSE, vote] += (1 - _caution(seen, lag)) * shift
+    _descend(anchor)
+
+
+@inline
+def _caution(seen: float, lag: float) -> float:
+    return (lag / (lag + (seen + 1) / _CAUTIOUS_LAGS)) ** 2
 
 
 @inline

@@ -42,6 +42,20 @@ def new_fit() -> Array:
 
 
 @inner
+def reset_fit(fit: Array) -> None:
+    fit[:] = 0.0
+    for piece in range(PIECES):
+        fit[COEFFICIENTS, piece] = PLAIN[piece]
+
+
+@inner
+def add_gradient(fit: Array, evidence: Array, residual: Array) -> None:
+    for column in range(len(residual)):
+        for piece in range(PIECES):
+            fit[_GRADIENT, piece] += residual[column] * evidence[piece, column]
+
+
+@inner
 def softmax(scores: Array) -> None:
     highest, total = -np.inf, 0.0
     for score in scores:
@@ -73,10 +87,10 @@ def refit(
     for column in range(len(residual)):
         share = shares[column] if len(shares) else 1.0
         for piece in range(PIECES):
-            fit[_GRADIENT, piece] += residual[column] * evidence[piece, column]
             offset = share * (evidence[piece, column] - means[piece])
             for other in range(PIECES):
                 fit[piece, other] += offset * (evidence[other, column] - means[other])
+    add_gradient(fit, evidence, residual)
     fit[_PENDING, 0] += 1
     if fit[_PENDING, 0] == _STEP_EVERY:
         fit[_PENDING, 0] = 0

@@ -104,19 +104,20 @@ def learn_base_rate(history: History, truth: float) -> None:
 
 
 @inner
-def learn_mean(history: History, truth: float, level: Level, spike: float) -> None:
-    """Move a number's mean and spread toward a label, or begin them again from `level`."""
+def learn_mean(history: History, truth: float, level: Level, spike: float) -> bool:
+    """Move a number's mean and spread toward a label. True if they begin again from `level`."""
     mean, losses = history.beliefs[NOW, BASE_RATE], history.losses[NOW]
     losses[SEEN] = min(losses[SEEN] + 1, MAX_SEEN)
     if is_off(losses[SPREAD], losses[SEEN], level) and (level.spread or not spike):
         mean[0], losses[SPREAD] = level.center, level.spread
         losses[SEEN] = min(losses[SEEN], NEWEST)
-        return
+        return True
     step = 1 / min(losses[SEEN], BASE_MEMORY)
     surprise = clip(truth - mean[0], OUTLIER * max(losses[SPREAD], spike))
     mean[0] += step * surprise
     losses[SPREAD] += (abs(surprise) - losses[SPREAD]) * max(step, 1 / SPREAD_MEMORY)
     losses[SPREAD] *= losses[SPREAD] > TINY
+    return False
 
 
 @inner

@@ -22,19 +22,44 @@ LONE: Final = 3.0
 
 
 @inner
-def tame(
-    labels: Array, seqs: Array, history: History, slot: int, record: Record
-) -> tuple[float, float]:
-    """Drop wild labels and pull in lone extremes. Returns the bounds that the rest set a value."""
+def tame(labels: Array, seqs: Array, history: History, slot: int, record: Record) -> bool:
+    """Drop wild labels and pull in lone extremes.
+
+    Returns whether the nearest labels are wild, as in a small pocket of very large ones.
+    """
     mean = history.beliefs[NOW, BASE_RATE, 0]
     spread = max(history.losses[NOW, SPREAD], record.figures[SPIKE])
     if record.figures[LEVEL_SINCE] > 0:
         _mute_old_level(labels, seqs, int(record.figures[LEVEL_SINCE]), mean, WILD * spread)
+    is_pocket = False
     if history.losses[NOW, SEEN]:
         _drop_beyond(labels, mean, WILD * spread)
+        is_pocket = _count_nearest(labels[-1], mean, WILD * spread) >= FEW
     if record.figures[LAST_SPIKE]:
         _drop_spikes(labels)
-    return _trim_extremes(labels, history.losses[slot, SPREAD] or spread)
+    _trim_extremes(labels, history.losses[slot, SPREAD] or spread)
+    return is_pocket
+
+
+@inner
+def reach_of(nearest: Array, agile_vote: float) -> tuple[float, float]:
+    """The bounds that the whole window's nearest labels and the agile vote set a value.
+
+    The blend errs in proportion to the spread of all labels, which would swamp the smallest.
+    """
+    lowest = highest = agile_vote
+    for label in nearest:
+        lowest = label if label < lowest else lowest
+        highest = label if label > highest else highest
+    margin = (highest - lowest) / 2
+    return lowest - (min(margin, lowest / 2) if lowest > 0 else margin), highest + margin
+
+
+@inline
+def draw_back(value: float, vote: float, reach: tuple[float, float]) -> float:
+    """The further a value lies past its reach, the nearer it comes to the vote within it."""
+    room = min(max(value, reach[0]), reach[1]) - vote
+    return value if reach[0] <= value <= reach[1] else vote + room * (room / (value - vote))
 
 
 @inner
@@ -99,12 +124,8 @@ def _drop_spikes(labels: Array) -> None:
 
 
 @inner
-def _trim_extremes(labels: Array, spread: float) -> tuple[float, float]:
-    """In each horizon, pull a lone extreme number in toward the next, so that it sways no mean.
-
-    Returns the range of all the labels, widened on each side by its own width.
-    """
-    least, most = np.inf, -np.inf
+def _trim_extremes(labels: Array, spread: float) -> None:
+    """In each horizon, pull a lone extreme number in toward the next, so that it sways no mean."""
     for horizon in range(len(labels)):
         row = labels[horizon]
         highest, high, lowest, low = -np.inf, -np.inf, np.inf, np.inf
@@ -112,9 +133,7 @@ def _trim_extremes(labels: Array, spread: float) -> tuple[float, float]:
             if label == label:
                 highest, high = max(highest, label), max(high, min(highest, label))
                 lowest, low = min(lowest, label), min(low, max(lowest, label))
-        least, most = min(least, lowest), max(most, highest)
         if low <= high and max(highest - high, low - lowest) > LONE * spread > 0:
             for place in range(len(row)):
                 if row[place] == row[place]:
                     row[place] = min(max(row[place], low - LONE * spread), high + LONE * spread)
-    return least - (most - least), most + (most - least)

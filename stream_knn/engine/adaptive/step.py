@@ -44,12 +44,14 @@ from stream_knn.engine.adaptive.memory import (
     Work,
 )
 from stream_knn.engine.adaptive.metric import Gradient
-from stream_knn.engine.adaptive.outliers import tame
+from stream_knn.engine.adaptive.outliers import draw_back, reach_of, tame
+from stream_knn.engine.adaptive.retraction import begin_again, retract_class
 from stream_knn.engine.adaptive.strays import FALLBACK, note_closeness, strayness
 from stream_knn.engine.adaptive.trend import evaluate, list_terms
 from stream_knn.engine.answers import Sheet
 from stream_knn.engine.conformal import (
     check_level,
+    check_retraction,
     confine,
     limits_of,
     score_number,
@@ -58,9 +60,11 @@ from stream_knn.engine.conformal import (
     write_number,
 )
 from stream_knn.engine.events import copy_row
+from stream_knn.engine.level import NEWEST
 from stream_knn.engine.verdict import (
     BAND,
     BASELINE_LOSS,
+    LEVEL_SINCE,
     SPIKE,
     Record,
     Rule,
@@ -69,7 +73,18 @@ from stream_knn.engine.verdict import (
     write_shares,
 )
 from stream_knn.features.geometry import Geometry
-from stream_knn.index.probes import LATE_BY, NONE, SLOT, TARGETS, TEACHES, TICK, UNTIL, Probes
+from stream_knn.index.probes import (
+    LATE_BY,
+    NONE,
+    OWN,
+    RETRACTS,
+    SLOT,
+    TARGETS,
+    TEACHES,
+    TICK,
+    UNTIL,
+    Probes,
+)
 from stream_knn.index.window import Rows
 from stream_knn.kernel import kernel
 from stream_knn.prediction import HORIZON, SIZE, TOO_FEW, VALUE, VOTE
@@ -104,11 +119,19 @@ def step_all(
         work.drifts[probe] = NONE
         if answer == NONE and not teaches:
             continue
-        truth = rows.labels[plan[TEACHES] - rows.base, rule.target] if teaches else np.nan
+        retracts = plan[RETRACTS] != NONE
+        if retracts and not is_class:
+            level = check_retraction(rows, plan, rule.target, record, work.labels[-1])
+            if not np.isnan(level.center):
+                begin_again(history, skills, level)
+                copy_row(record.band, history.losses[NOW, LEAD - BAND : LEAD])
+            continue
+        taught = plan[OWN] if retracts else plan[TEACHES]
+        truth = rows.labels[taught - rows.base, rule.target] if taught != NONE else np.nan
         slot = slot_as_of(history, plan[UNTIL])
         lag = history.losses[NOW, LAG]
         gather_labels(rows, probes.seqs[probe], probes.horizons, rule.target, labels)
-        reach = (0.0, 0.0) if is_class else tame(labels, probes.seqs[probe], history, slot, record)
+        is_pocket = not is_class and tame(labels, probes.seqs[probe], history, slot, record)
         if not cast_votes(labels, is_class, work.votes):
             if answer != NONE:
                 figures[answer], sheet.flags[answer, TOO_FEW] = np.nan, True
@@ -128,15 +151,21 @@ def step_all(
             baseline_loss = record.figures[BASELINE_LOSS]
             share = strayness(skills.closeness, probes.distances[probe], loss, baseline_loss)
             fall_back(work, share, history.losses[slot, SEEN])
+        if retracts:
+            old = int(rows.labels[plan[RETRACTS] - rows.base, rule.target])
+            retract_class(history, skills, len(basis[0]), terms, old, truth, work)
+            continue
 
         value, deviation, to_median, limits = final[0], 0.0, 0.0, (0.0, 0.0)
         band = history.losses[slot, LEAD - BAND : LEAD]
         if not is_class:
-            value = final[0] = confine(value, reach)
+            reach, near = reach_of(labels[-1], work.rows[AGILE_VOTE, 0]), work.votes[FALLBACK, 0]
+            near = confine(near, reach)  # rounding may have left it just outside
+            value = final[0] = near if is_pocket else draw_back(value, near, reach)
             deviation = neighbors_deviation(labels, by_horizon, value)
             limits = limits_of(record, labels[-1])
             to_median = shift_to_median(band, value, deviation)
-            value = confine(value + to_median, limits)
+            value = confine(draw_back(value + to_median, near, reach), limits)
         if answer != NONE:
             out = figures[answer]
             if is_class:
@@ -177,5 +206,6 @@ def step_all(
             level = check_level(rows, plan, rule.target, record, truth, work.labels[-1])
             score_number(rule, record, band, lag, final[0], deviation, value, truth)
             copy_row(record.band, history.losses[NOW, LEAD - BAND : LEAD])
-            learn_mean(history, truth, level, record.figures[SPIKE])
+            if learn_mean(history, truth, level, record.figures[SPIKE]) and level.spread:
+                record.figures[LEVEL_SINCE] = seq - NEWEST
     return drifts
