@@ -46,6 +46,7 @@ def _from_2(engine: dict[str, Any]) -> None:
     if join := engine["join"]:
         del join["newest_outcome"]
         join["watermark"], join["waits"] = _new_clock(), _new_clock()
+        join["lateness"] = np.zeros(5)
         engine["erasures"] = _notes_from_2(join["notes"], classes)
 
 

@@ -22,7 +22,7 @@ from stream_knn.engine.level import (
     is_off,
     recent_level,
 )
-from stream_knn.engine.quantiles import remember
+from stream_knn.engine.quantiles import insert, remember
 from stream_knn.engine.verdict import (
     BASELINE_LOSS,
     BIAS,
@@ -144,21 +144,50 @@ def _begin_again(record: Record, level: Level) -> None:
 
 
 @inner
-def check_retraction(rows: Rows, plan: Array, target: int, record: Record, scratch: Array) -> Level:
+def _cut_band(rule: Rule, record: Record, scored: int) -> None:
+    figures, now = record.figures, record.band
+    count, ordered = min(scored, ERRORS), record.errors[1]
+    if count >= MIN_ERRORS:
+        tail = max(int(figures[MISS_RATE] / 2 * (count + 1)) - 1, 0)
+        now[LOW], now[MIDDLE], now[HIGH] = (
+            ordered[tail],
+            ordered[count // 2],
+            ordered[count - 1 - tail],
+        )
+        # Below a level of zero even the extremes are too narrow, and the band is stretched.
+        stretch = max(0.0, -figures[MISS_RATE] / rule.miss_rate)
+        now[LOW] += stretch * (now[LOW] - now[MIDDLE])
+        now[HIGH] += stretch * (now[HIGH] - now[MIDDLE])
+        now[READY] = True
+
+
+@inner
+def _keep_ordinary_errors(record: Record) -> None:
+    """Put a copy of some ordinary error in the place of each large one."""
+    ring, count = record.errors[0], min(int(record.figures[SCORED]), ERRORS)
+    donor = 0
+    for at in range(count):
+        for _ in range(count):
+            if abs(ring[at]) <= _ORDINARY_ERROR:
+                break
+            ring[at], donor = ring[donor], (donor + 1) % count
+        insert(record.errors[1], at, ring[at])
+
+
+@inner
+def check_retraction(rows: Rows, plan: Array, rule: Rule, record: Record, scratch: Array) -> Level:
     """Begin again if a label that is taken back had carried the record far off, with its like.
 
     Returns the level that it begins from, or NaN.
     """
-    level = recent_level(rows, plan, target, scratch)
-    old = rows.labels[plan[RETRACTS] - rows.base, target]
+    level = recent_level(rows, plan, rule.target, scratch)
+    old = rows.labels[plan[RETRACTS] - rows.base, rule.target]
     if not min(abs(old - level.center), record.figures[BASELINE_LOSS]) > level.reach > 0:
         return Level(np.nan, np.nan, np.nan)
     _begin_again(record, level)
-    for errors in record.errors:
-        for at in range(ERRORS):
-            errors[at] = clip(errors[at], _ORDINARY_ERROR)
-    for at in (LOW, MIDDLE, HIGH):
-        record.band[at] = clip(record.band[at], _ORDINARY_ERROR)
+    record.figures[MISS_RATE] = rule.miss_rate
+    _keep_ordinary_errors(record)
+    _cut_band(rule, record, int(record.figures[SCORED]))
     return level
 
 
@@ -213,16 +242,4 @@ def score_number(
     _widen_range(figures, label)
     now[BIAS] += step * (clip(error, OUTLIER) - now[BIAS])
     remember(record.errors[0], record.errors[1], scored, clip(error, MAX_ERROR))
-    count, ordered = min(scored + 1, ERRORS), record.errors[1]
-    if count >= MIN_ERRORS:
-        tail = max(int(figures[MISS_RATE] / 2 * (count + 1)) - 1, 0)
-        now[LOW], now[MIDDLE], now[HIGH] = (
-            ordered[tail],
-            ordered[count // 2],
-            ordered[count - 1 - tail],
-        )
-        # Below a level of zero even the extremes are too narrow, and the band is stretched.
-        stretch = max(0.0, -figures[MISS_RATE] / rule.miss_rate)
-        now[LOW] += stretch * (now[LOW] - now[MIDDLE])
-        now[HIGH] += stretch * (now[HIGH] - now[MIDDLE])
-        now[READY] = True
+    _cut_band(rule, record, scored + 1)

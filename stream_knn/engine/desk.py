@@ -65,6 +65,7 @@ class Desk(NamedTuple):
     """A `clock` of the outcomes that closed an item."""
     waits: Array
     """A `clock` of how long their queries had waited, which reads the lower quartile of that."""
+    lateness: Array
     size: int
     max_age: float
     stretch: float

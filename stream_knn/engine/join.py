@@ -13,6 +13,7 @@ from stream_knn.engine.clock import new_clock
 from stream_knn.engine.desk import GONE, HEAD, HELD, STATE, TAIL, Desk, Store
 from stream_knn.engine.erasures import Log
 from stream_knn.engine.events import Events
+from stream_knn.engine.lateness import new_lateness
 from stream_knn.engine.pairing import Incoming, Outgoing
 from stream_knn.features.layout import Layout
 from stream_knn.index.probes import NONE
@@ -80,6 +81,7 @@ class Join:
             target_units(config),
             new_clock(),
             new_clock(),
+            new_lateness(),
             config.join.size,
             config.join.patience,
             _WAITS if config.join.max_age is None else 0.0,
@@ -179,6 +181,7 @@ class Join:
             "tally": self.tally[: desk.DUES].copy(),
             "watermark": self._desk.watermark.copy(),
             "waits": self._desk.waits.copy(),
+            "lateness": self._desk.lateness.copy(),
         }
         for name, store in (("queries", self._queries), ("notes", self._notes)):
             state[name] = self._packed(store, int(store.ends[HELD]))._asdict()
@@ -190,4 +193,5 @@ class Join:
         self.tally[: desk.DUES] = state["tally"]
         self._desk.watermark[:] = state["watermark"]
         self._desk.waits[:] = state["waits"]
+        self._desk.lateness[:] = state["lateness"]
         self._make_room()

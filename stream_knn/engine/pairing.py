@@ -8,8 +8,9 @@ holds notes: outcomes that came early, and items that are settled.
 - An outcome turns a waiting query into a sample. For a settled id it amends the sample.
 - The watermark is how far the outcomes have come. Only a label that closes an open item moves it,
   so a stalled outcomes feed marks nothing late, whatever else arrives.
-- A deadline is missed once the watermark has passed it, unless the item's outcome is on its way.
-  A query with no deadline expires once the watermark is `max_age` past it. Where `max_age` was set
+- A deadline is missed once the watermark has passed it by the allowed `lateness`, unless the item's
+  outcome is on its way.
+- A query with no deadline expires once the watermark is `max_age` past it. Where `max_age` was set
   and no target is a deadline, the queries' own clock will do too.
 - A note expires once both the labels and the queries are `max_age` past it.
 - Both stores drop their oldest entries when they are full.
@@ -67,6 +68,7 @@ from stream_knn.engine.events import (
     Events,
     copy_row,
 )
+from stream_knn.engine.lateness import ALLOWED, count_on_time, count_overdue, lapse
 from stream_knn.index.probes import NONE
 from stream_knn.index.table import ABSENT, lookup, store
 from stream_knn.kernel import inline, inner, kernel
@@ -218,6 +220,7 @@ def _pass_due(
         if missed >> target & 1:
             notes.labels[note, target] = np.inf
             desk.tally[OVERDUE] += 1
+            count_overdue(desk.lateness)
     if waits:
         watch(notes, desk, note)
     _label(out, row, SAMPLE if waits else OUTCOME, notes, note, desk.units)
@@ -252,6 +255,15 @@ def _is_undelivered(notes: Store, desk: Desk, note: int) -> bool:
     for target in range(len(desk.units)):
         found |= desk.units[target] == DEADLINE and notes.labels[note, target] == np.inf
     return found
+
+
+@inner
+def _weigh_lateness(notes: Store, desk: Desk, note: int, now: float, was_overdue: bool) -> None:
+    lapse(desk.lateness, now)
+    for target in range(len(desk.units)):
+        due = notes.starts[note, target]
+        if desk.units[target] == DEADLINE and notes.labels[note, target] <= due:
+            count_on_time(desk.lateness, due, now, was_overdue)
 
 
 @inner
@@ -309,6 +321,8 @@ def _pair(
         role = SAMPLE
     _fill_gaps(notes.starts[note], starts[at])
     _merge(desk.units, notes.labels[note], events.labels[at])
+    if closes:
+        _weigh_lateness(notes, desk, note, events.times[at, QUERY_CLOCK], state == SETTLED)
     if notes.marks[note, STATE] == SETTLED:
         watch(notes, desk, note)
     _label(out, row, role, notes, note, desk.units)
@@ -372,7 +386,8 @@ def pair_all(
                 expire(queries, desk, times[QUERY_CLOCK])
         outgoing.holders[at], passed = NONE, -np.inf
         if _pair(queries, notes, desk, erasures, events, at, incoming.starts, outgoing):
-            passed = min(_move_watermark(desk, events, at), incoming.watermark)
+            passed = _move_watermark(desk, events, at) - desk.lateness[ALLOWED]
+            passed = min(passed, incoming.watermark)
         expire(queries if role < ASK else notes, desk, -np.inf)
         at += 1
     return at, passed, False

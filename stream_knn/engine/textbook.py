@@ -77,7 +77,7 @@ def _vote(
         slot, teaches = plan[SLOT], plan[TARGETS] >> rule.target & 1
         if plan[RETRACTS] != NONE:
             if teaches and not rule.is_class:
-                check_retraction(rows, plan, rule.target, record, scratch[2])
+                check_retraction(rows, plan, rule, record, scratch[2])
             continue
         for place in range(k):
             seq = seqs[place]

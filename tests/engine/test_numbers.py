@@ -178,3 +178,12 @@ def test_the_small_items_of_a_long_tail_get_values_of_their_own_size(delay):
     batch = in_event_order(config, km, SAMPLE, [labels], times, times + delay)
     ratios = (Engine(config).process(batch).targets["y"].value / usual)[1000:][km[1000:, 0] < 400]
     assert ratios.min() > 1 / 4 and np.median(np.abs(np.log(ratios))) < np.log(1.5)
+
+
+def test_no_value_of_a_noisy_long_tail_is_a_small_fraction_of_its_median():
+    rng = np.random.default_rng(0)
+    points, times = rng.random((2500, 1)), HOUR * np.arange(2500)
+    medians, config = 10 * np.exp(6 * points[:, 0]), configure(1, {"y": "number"})
+    labels, delays = medians * rng.lognormal(size=2500), rng.exponential(10 * DAY, 2500)
+    batch = in_event_order(config, points, SAMPLE, [labels], times, times + delays)
+    assert (Engine(config).process(batch).targets["y"].value / medians)[700:].min() > 1 / 5

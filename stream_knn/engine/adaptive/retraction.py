@@ -1,8 +1,10 @@
-"""Takes back what a label taught, once it has been corrected or forgotten.
+"""Takes back what a label taught, once it has been corrected or, for a number, forgotten.
 
 The window is right at once, but all that was fitted to the old label would stay until it faded.
 That matters where it happens often or in bulk: a carrier that reports once a night has its orders
 learned as late each day, and a batch in the wrong unit is sent again.
+
+A forgotten class has no other label to step toward, and what it taught is left to fade.
 """
 
 import numpy as np
@@ -13,7 +15,6 @@ from stream_knn.engine.adaptive.forecast import BASE_MEMORY
 from stream_knn.engine.adaptive.history import NOW, History
 from stream_knn.engine.adaptive.memory import (
     BASE_RATE,
-    FINAL,
     LAG,
     LEAD,
     LOG_BASE,
@@ -33,26 +34,18 @@ from stream_knn.kernel import inner
 
 @inner
 def retract_class(
-    history: History, skills: Skills, scalars: int, terms: int, old: int, new: float, work: Work
+    history: History, skills: Skills, scalars: int, terms: int, old: int, new: int, work: Work
 ) -> None:
-    """Step along the difference of the two labels' gradients, given the forecast in `work`.
-
-    `new` is NaN for a forgotten label. The forecast stands in for it, and has no gradient.
-    """
+    """Step along the difference of the two labels' gradients, given the forecast in `work`."""
     rows, beliefs, losses = work.rows, history.beliefs[NOW], history.losses[NOW]
     difference, rates = rows[RESIDUAL], beliefs[BASE_RATE]
-    step, total = 1 / max(min(losses[SEEN], BASE_MEMORY), 1), 0.0
-    for column in range(len(difference)):
-        is_new = column == new
-        difference[column] = (is_new if new == new else rows[FINAL, column]) - (column == old)
-        gain = (is_new if new == new else rates[column]) - (column == old)
-        rates[column] = max(rates[column] + step * gain, 0.0)
-        total += rates[column]
-    for column in range(len(rates) if total else 0):
-        rates[column] /= total
+    difference[:] = 0.0
+    difference[new], difference[old] = 1.0, -1.0
+    moved = min(1 / max(min(losses[SEEN], BASE_MEMORY), 1), rates[old])
+    rates[new], rates[old] = rates[new] + moved, rates[old] - moved
     sizes = work.lines[1, :terms]
     descend(beliefs[WEIGHTS:], skills.squares, scalars, work.lines[0, :terms], sizes, difference)
-    if rows[LOG_BASE, old] > -np.inf and (new != new or rows[LOG_BASE, int(new)] > -np.inf):
+    if min(rows[LOG_BASE, old], rows[LOG_BASE, new]) > -np.inf:
         add_gradient(skills.fit, rows, difference)
     shift_response(skills.anchor, rows[OFFSETS:], difference, losses[SEEN], losses[LAG])
 

@@ -5,6 +5,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.batch import Array
+from stream_knn.engine.adaptive.anchor import STEADIEST
 from stream_knn.engine.adaptive.blend import TREND
 from stream_knn.engine.adaptive.drift import watch_horizons
 from stream_knn.engine.adaptive.experts import (
@@ -32,9 +33,11 @@ from stream_knn.engine.adaptive.lessons import (
 )
 from stream_knn.engine.adaptive.memory import (
     AGILE_VOTE,
+    BLENDED,
     FINAL,
     LAG,
     LEAD,
+    OFFSETS,
     OWN_VOTE,
     SEEN,
     SPREAD,
@@ -64,6 +67,7 @@ from stream_knn.engine.level import NEWEST
 from stream_knn.engine.verdict import (
     BAND,
     BASELINE_LOSS,
+    ERROR,
     LEVEL_SINCE,
     SPIKE,
     Record,
@@ -121,13 +125,15 @@ def step_all(
             continue
         retracts = plan[RETRACTS] != NONE
         if retracts and not is_class:
-            level = check_retraction(rows, plan, rule.target, record, work.labels[-1])
+            level = check_retraction(rows, plan, rule, record, work.labels[-1])
             if not np.isnan(level.center):
                 begin_again(history, skills, level)
                 copy_row(record.band, history.losses[NOW, LEAD - BAND : LEAD])
             continue
         taught = plan[OWN] if retracts else plan[TEACHES]
         truth = rows.labels[taught - rows.base, rule.target] if taught != NONE else np.nan
+        if retracts and np.isnan(truth):
+            continue
         slot = slot_as_of(history, plan[UNTIL])
         lag = history.losses[NOW, LAG]
         gather_labels(rows, probes.seqs[probe], probes.horizons, rule.target, labels)
@@ -153,19 +159,20 @@ def step_all(
             fall_back(work, share, history.losses[slot, SEEN])
         if retracts:
             old = int(rows.labels[plan[RETRACTS] - rows.base, rule.target])
-            retract_class(history, skills, len(basis[0]), terms, old, truth, work)
+            retract_class(history, skills, len(basis[0]), terms, old, int(truth), work)
             continue
 
         value, deviation, to_median, limits = final[0], 0.0, 0.0, (0.0, 0.0)
         band = history.losses[slot, LEAD - BAND : LEAD]
         if not is_class:
-            reach, near = reach_of(labels[-1], work.rows[AGILE_VOTE, 0]), work.votes[FALLBACK, 0]
-            near = confine(near, reach)  # rounding may have left it just outside
-            value = final[0] = near if is_pocket else draw_back(value, near, reach)
+            median = work.rows[BLENDED, 0] + work.rows[OFFSETS + STEADIEST, 0]
+            reach = reach_of(labels[-1], median, work.rows[AGILE_VOTE, 0], band[ERROR])
+            value = work.votes[FALLBACK, 0] if is_pocket else draw_back(value, median, reach)
+            final[0] = value
             deviation = neighbors_deviation(labels, by_horizon, value)
             limits = limits_of(record, labels[-1])
             to_median = shift_to_median(band, value, deviation)
-            value = confine(draw_back(value + to_median, near, reach), limits)
+            value = confine(draw_back(value + to_median, median, reach), limits)
         if answer != NONE:
             out = figures[answer]
             if is_class:
