@@ -59,7 +59,7 @@ def fall_back_on_plain(anchor: Array, labels: float) -> None:
 
 
 @inline
-def _median(labels: Array, ordered: Array) -> float:
+def median_of(labels: Array, ordered: Array) -> float:
     count = 0
     for label in labels:
         if label == label and count < KS[2]:
@@ -80,7 +80,7 @@ def list_offsets(
     for column in range(len(blended)):
         offsets[NEAR, column] = votes[1, column] - blended[column]
         offsets[WIDER, column] = votes[2, column] - blended[column]
-        steadiest = votes[3, column] if is_class else _median(labels, scratch)
+        steadiest = votes[3, column] if is_class else median_of(labels, scratch)
         offsets[STEADIEST, column] = steadiest - blended[column]
 
 

@@ -5,7 +5,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.batch import Array
-from stream_knn.engine.adaptive.anchor import STEADIEST
+from stream_knn.engine.adaptive.anchor import median_of
 from stream_knn.engine.adaptive.blend import TREND
 from stream_knn.engine.adaptive.drift import watch_horizons
 from stream_knn.engine.adaptive.experts import (
@@ -33,11 +33,9 @@ from stream_knn.engine.adaptive.lessons import (
 )
 from stream_knn.engine.adaptive.memory import (
     AGILE_VOTE,
-    BLENDED,
     FINAL,
     LAG,
     LEAD,
-    OFFSETS,
     OWN_VOTE,
     SEEN,
     SPREAD,
@@ -165,7 +163,7 @@ def step_all(
         value, deviation, to_median, limits = final[0], 0.0, 0.0, (0.0, 0.0)
         band = history.losses[slot, LEAD - BAND : LEAD]
         if not is_class:
-            median = work.rows[BLENDED, 0] + work.rows[OFFSETS + STEADIEST, 0]
+            median = median_of(labels[-1], work.labels[-1])
             reach = reach_of(labels[-1], median, work.rows[AGILE_VOTE, 0], band[ERROR])
             value = work.votes[FALLBACK, 0] if is_pocket else draw_back(value, median, reach)
             final[0] = value
