@@ -29,7 +29,7 @@ def test_any_order_and_batching_agrees_with_the_reference_model(seed):
     )
     roles = rng.choice([QUERY, OUTCOME, SAMPLE, FORGET], count, p=[0.5, 0.35, 0.1, 0.05])
     names = (rng.integers(ids, size=count) + np.arange(count) // 20).astype(str).tolist()
-    times = np.arange(count) // 2 + rng.integers(1, 8, count)
+    times = np.arange(count) // 2 + rng.integers(1, 30, count)
     xs, dues = rng.integers(12, size=count), times + rng.integers(0, 60, count)
     amounts = rng.choice([1, 2, NAN], count)
     batch = events(config, roles, xs, amounts, times, ids=names, time=times, label_time=times)
