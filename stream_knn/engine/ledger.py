@@ -8,7 +8,7 @@ The rules:
 - A teaching probe sees the window as it stood at the sample's `time`, less what has left since.
   If little of that is there, it sees the older half of the window instead. Each target of an item
   teaches once, when its label is first known.
-- A retracting probe follows the correction or forgetting of a recent sample, and sees the same.
+- A retracting probe follows the correction or forgetting of a recent sample.
 """
 
 import math
@@ -214,7 +214,8 @@ def _plan_retraction(
     if not targets or tally[HI] - old > MAX_RETRACTED_AGE or not tally[LIVE]:
         return count
     lo = until = tally[LO]
-    if tally[TEACH_EVERY] == 1:  # only a model that every label teaches needs the neighbors
+    # Only a correction needs the neighbors, and only in a model that every label teaches.
+    if new != NONE and tally[TEACH_EVERY] == 1:
         until = max(known_by(rows, lo, max(old, lo), rows.times[row, SCORED_AT]), (lo + old) // 2)
     _plan(probes, count, rows.scalars[row], rows.vectors[row], tally, (lo, until))
     plan = probes.plan[count]

@@ -71,16 +71,16 @@ def median_of(labels: Array, ordered: Array) -> float:
 
 @inner
 def list_offsets(
-    votes: Array, labels: Array, is_class: bool, blended: Array, offsets: Array, scratch: Array
+    votes: Array, median: float, is_class: bool, blended: Array, offsets: Array
 ) -> None:
     """Write each plain vote less the blend into `offsets` [PLAIN_VOTES, columns].
 
-    `votes` and `labels` are the whole window's.
+    `votes` and a number's `median` are the whole window's.
     """
     for column in range(len(blended)):
         offsets[NEAR, column] = votes[1, column] - blended[column]
         offsets[WIDER, column] = votes[2, column] - blended[column]
-        steadiest = votes[3, column] if is_class else median_of(labels, scratch)
+        steadiest = votes[3, column] if is_class else median
         offsets[STEADIEST, column] = steadiest - blended[column]
 
 

@@ -86,7 +86,13 @@ def weigh_evidence(
 
 @inner
 def blend_figures(
-    history: History, slot: int, skills: Skills, first: int, is_class: bool, work: Work
+    history: History,
+    slot: int,
+    skills: Skills,
+    first: int,
+    is_class: bool,
+    median: float,
+    work: Work,
 ) -> None:
     """Blend the evidence into the final figure, and give each horizon its share of the votes."""
     rows, losses, by_horizon = work.rows, history.losses[slot], work.lines[2]
@@ -98,8 +104,7 @@ def blend_figures(
         softmax(blended)
     else:
         blended[0] = history.beliefs[slot, BASE_RATE, 0] + blended[0] * losses[SPREAD]
-    whole = work.votes[len(work.votes) - PER_HORIZON :], work.labels[horizons - 1]
-    list_offsets(*whole, is_class, blended, rows[OFFSETS:], work.labels[-1])
+    list_offsets(work.votes[-PER_HORIZON:], median, is_class, blended, rows[OFFSETS:])
     pull(skills.anchor, rows[OFFSETS:], blended, rows[ANCHORED])
     # The blend earns its say: until it has seen some labels, the neighbors' vote stands.
     overruled = 1 / (1 + math.exp(2 * (OVERRULE - losses[LEAD])))

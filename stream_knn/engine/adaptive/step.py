@@ -45,7 +45,8 @@ from stream_knn.engine.adaptive.memory import (
     Work,
 )
 from stream_knn.engine.adaptive.metric import Gradient
-from stream_knn.engine.adaptive.outliers import draw_back, reach_of, tame
+from stream_knn.engine.adaptive.outliers import tame
+from stream_knn.engine.adaptive.reach import draw_back, reach_of
 from stream_knn.engine.adaptive.retraction import begin_again, retract_class
 from stream_knn.engine.adaptive.strays import FALLBACK, note_closeness, strayness
 from stream_knn.engine.adaptive.trend import evaluate, list_terms
@@ -148,7 +149,8 @@ def step_all(
         terms = list_terms(basis, probes.scalars[probe], len(weights), work.lines[0], work.lines[1])
         evaluate(weights, work.lines[0, :terms], work.lines[1], work.rows[TREND])
         weigh_evidence(history, slot, lag, is_class, known, plan[TICK], work)
-        blend_figures(history, slot, skills, first, is_class, work)
+        median = np.nan if is_class else median_of(labels[-1], work.labels[-1])
+        blend_figures(history, slot, skills, first, is_class, median, work)
 
         if is_class:
             loss = history.losses[slot, len(work.votes) + FALLBACK]
@@ -163,7 +165,6 @@ def step_all(
         value, deviation, to_median, limits = final[0], 0.0, 0.0, (0.0, 0.0)
         band = history.losses[slot, LEAD - BAND : LEAD]
         if not is_class:
-            median = median_of(labels[-1], work.labels[-1])
             reach = reach_of(labels[-1], median, work.rows[AGILE_VOTE, 0], band[ERROR])
             value = work.votes[FALLBACK, 0] if is_pocket else draw_back(value, median, reach)
             final[0] = value
