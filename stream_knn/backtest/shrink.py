@@ -11,7 +11,7 @@ from stream_knn.config import Config
 from stream_knn.errors import UserError
 from stream_knn.records.files.reader import FileReader
 from stream_knn.records.files.writer import check_writable, write_records
-from stream_knn.records.order import event_keys
+from stream_knn.records.order import EventOrder
 from stream_knn.records.paths import locate
 from stream_knn.records.rejections import Problem
 from stream_knn.records.values import Number
@@ -28,7 +28,7 @@ def shrink(config: Config, path: Path, out: Path) -> Shrunk:
     reader = FileReader(config, path, SAMPLE)
     batches, numbers = zip(*((part.batch, part.rows) for part in reader), strict=True)
     events, rows = Batch.concatenate(batches), np.concatenate(numbers)
-    order = np.argsort(event_keys(events, rows, reader.timed), kind="stable")
+    order = np.argsort(EventOrder(reader.timed).keys(events, rows), kind="stable")
     # Only an id's last word stands: a correction replaces a sample, and a forget removes it.
     last = np.fromiter(dict(zip(events.ids[order], range(len(order)), strict=True)).values(), int)
     standing = order[np.sort(last)]

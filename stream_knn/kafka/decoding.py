@@ -46,13 +46,14 @@ class Decoder:
         )
         return decoded, timestamps
 
-    async def refill(self, feed: Feed) -> None:
-        """Decode until a feed has enough rows ready, nothing more fetched, or no more room."""
-        if feed.contents is None:
-            self._introduce(feed)
-        while feed.wants_decoding:
-            if records := feed.read_ahead.next_chunk():
-                await self._decode_chunk(feed, records)
+    async def refill(self, feeds: Sequence[Feed]) -> None:
+        """Decode until each feed has enough rows ready, nothing more fetched, or no more room."""
+        for feed in feeds:
+            if feed.contents is None:
+                self._introduce(feed)
+            while feed.wants_decoding:
+                if records := feed.read_ahead.next_chunk():
+                    await self._decode_chunk(feed, records)
 
     def _introduce(self, feed: Feed) -> None:
         config = self._config

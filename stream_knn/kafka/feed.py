@@ -22,23 +22,10 @@ from aiokafka import TopicPartition
 
 from stream_knn.batch import Transit
 from stream_knn.kafka.outlook import LOOKAHEAD, Awaited, LabelClock, Outlook, label_rows
-from stream_knn.kafka.placing import FIRST_PLACE, merge_order, place
+from stream_knn.kafka.placing import FIRST_PLACE, place
 from stream_knn.kafka.read_ahead import CHUNK, ReadAhead
 from stream_knn.kafka.rows import Rows
 from stream_knn.kafka.unpacking import Listed, Packed, Record
-
-__all__ = [
-    "NEVER",
-    "Contents",
-    "Cursor",
-    "Failure",
-    "Feed",
-    "Piece",
-    "Rows",
-    "merge_order",
-    "take_step",
-    "transit_of",
-]
 
 NEVER: Final = sys.maxsize  # the answering cursor of a partition that another worker answers
 
@@ -148,8 +135,6 @@ class Feed:
 
     @property
     def wants_decoding(self) -> bool:
-        if self.contents is None:
-            return True
         is_low = len(self.rows or ()) - self._unready_count < _LOW_ROWS
         return is_low and bool(self.fetched) and not self.read_ahead.is_full
 

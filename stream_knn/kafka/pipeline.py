@@ -43,9 +43,7 @@ class Pipeline:
 
     async def step(self, feeds: Sequence[Feed], is_current: Callable[[], bool]) -> bool:
         """Give the engine whatever is ready. True if more may be, without another fetch."""
-        for feed in feeds:
-            if feed.wants_decoding:
-                await self._decoder.refill(feed)
+        await self._decoder.refill(feeds)
         await self._room.acquire()
         if not is_current() or not (step := take_step(feeds)):
             self._room.release()

@@ -29,16 +29,11 @@ FIRST_PLACE: Final = int(_EARLIEST * 1e6) * 2
 
 class Placing(NamedTuple):
     order: Array
-    """int64 [n]: `Rows.order`, if the partition ends with these rows."""
+    """int64 [n]: `Rows.order` if no rows follow. Twice the microseconds, plus 1 for a query."""
     final_count: int
     """The first rows, whose places no message that is still to come can change."""
     timed_count: int
     """The rows up to the last one that has a time."""
-
-
-def merge_order(batch: Batch, timestamps: Array) -> Array:
-    """`Rows.order` for a whole partition: twice the microseconds, plus one for a query."""
-    return place(batch, timestamps).order
 
 
 def place(batch: Batch, timestamps: Array) -> Placing:

@@ -16,9 +16,10 @@ from stream_knn.config import Config
 from stream_knn.engine import Engine
 from stream_knn.errors import ConfigError
 from stream_knn.kafka.decoding import failure_of
-from stream_knn.kafka.feed import Cursor, Failure, Piece, Rows, transit_of
+from stream_knn.kafka.feed import Cursor, Failure, Piece, transit_of
 from stream_knn.kafka.lineage import Lineage
 from stream_knn.kafka.replies import Answers
+from stream_knn.kafka.rows import Rows
 
 log = logging.getLogger(__name__)
 

@@ -117,9 +117,7 @@ class Standby:
             if time.monotonic() > deadline:
                 return False
             await self._inputs.poll(wait=not busy)
-            for feed in feeds:
-                if feed.wants_decoding:
-                    await self.decoder.refill(feed)
+            await self.decoder.refill(feeds)
             if step := take_step(feeds):
                 await self._on_thread(shard.apply, step)
             busy = bool(step) and any(feed.fetched for feed in feeds)

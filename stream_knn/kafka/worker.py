@@ -28,7 +28,6 @@ from stream_knn.kafka.connection import (
     reach,
 )
 from stream_knn.kafka.decoding import Decoder
-from stream_knn.kafka.feed import merge_order
 from stream_knn.kafka.group import Group
 from stream_knn.kafka.health import PATIENCE_SECONDS, Health, is_passing
 from stream_knn.kafka.inputs import Inputs
@@ -37,6 +36,7 @@ from stream_knn.kafka.offsets import Offsets
 from stream_knn.kafka.outlook import LabelClock
 from stream_knn.kafka.partitioner import partitions_of
 from stream_knn.kafka.pipeline import Pipeline
+from stream_knn.kafka.placing import place
 from stream_knn.kafka.publisher import Publisher
 from stream_knn.kafka.recovery import Duties, Recovery
 from stream_knn.kafka.routes import Routes
@@ -325,5 +325,5 @@ def load_own_kernels() -> None:
     load_kernel()
     config = load_config({"features": {"x": "number"}, "targets": {"y": "class"}})
     batch = Batch.blank(config, 0, QUERY)
-    merge_order(batch, np.empty(0))
+    place(batch, np.empty(0))
     LabelClock().update(batch, np.empty(0), np.empty(0, np.int64))

@@ -48,8 +48,3 @@ class EventOrder:
                 self._deleted_at[id] = times[at] = latest[at]
             elif id in self._deleted_at and times[at] <= self._deleted_at[id]:
                 times[at], ranks[at] = self._deleted_at[id], _FORGET_RANK
-
-
-def event_keys(batch: Batch, rows: Array, timed: bool) -> Array:
-    """Sort keys for all the events of a file at once."""
-    return EventOrder(timed).keys(batch, rows)

@@ -74,7 +74,7 @@ class Outbox:
                 yield self._with_keys(chunk, keys) if self._forgotten else chunk
 
     def _with_keys(self, chunk: list[Outgoing], keys: dict[str, str]) -> list[Outgoing]:
-        """Give a forget the key of its sample, since only that key's shard can act on it."""
+        """Give a forget the key of its sample, so that it follows that sample in its partition."""
         for at, each in enumerate(chunk):
             if each.key is None:
                 chunk[at] = each._replace(key=keys.get(each.id))

@@ -8,9 +8,10 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from stream_knn.config import load_config
 from stream_knn.kafka.decoding import Decoder
-from stream_knn.kafka.feed import Cursor, Feed, Rows, take_step, transit_of
+from stream_knn.kafka.feed import Cursor, Feed, take_step, transit_of
 from stream_knn.kafka.health import Health
 from stream_knn.kafka.routes import Routes
+from stream_knn.kafka.rows import Rows
 from tests.kafka.configs import START
 
 TOPICS = {"kafka": {"topics": {role: role for role in ("samples", "queries", "outcomes")}}}
@@ -66,9 +67,7 @@ class Reading:
         ]
 
     async def decode(self):
-        for feed in self.feeds:
-            if feed.wants_decoding:
-                await self._decoder.refill(feed)
+        await self._decoder.refill(self.feeds)
 
     async def step(self):
         await self.decode()

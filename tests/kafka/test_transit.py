@@ -10,8 +10,9 @@ from aiokafka import TopicPartition
 from xxhash import xxh3_64_intdigest
 
 from stream_knn.kafka.connection import client_options
-from stream_knn.kafka.feed import SETTLE_SECONDS, Cursor, Feed, Rows, transit_of
+from stream_knn.kafka.feed import SETTLE_SECONDS, Cursor, Feed, transit_of
 from stream_knn.kafka.inputs import Inputs, doubt_old_ends
+from stream_knn.kafka.rows import Rows
 from tests.kafka.configs import START
 from tests.kafka.reading import (
     CLASSES,

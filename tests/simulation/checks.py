@@ -38,7 +38,6 @@ class Watcher:
         self._labelled, self._forgotten, self._erased = set(), set(), set()
         self.answers = {}
         """For each item, its first answer and the number of items that had a label by then."""
-        self.overdue = 0
 
     def on_start(self, offsets):
         self._offsets, self._erased = offsets, set()
@@ -119,7 +118,6 @@ class Watcher:
 
     def _check_overdue(self, driver, keys):
         """An open transaction cannot be read, so in one only an outcome in its turn counts."""
-        self.overdue += len(keys)
         for partition, log in driver.logs.items():
             stable, high = driver.ends(partition)
             for record in log[self._offsets[partition] : high * (partition.topic != "queries")]:

@@ -95,8 +95,7 @@ class Driver:
                     stop = min(stable, feed.fetched_to + self._chance.choice([9, 200, 5000, 5000]))
                     records = self.logs[feed.partition][feed.fetched_to : stop]
                     feed.receive(records, max(stop, feed.fetched_to), stable, high)
-                if feed.wants_decoding:
-                    await self._decoder.refill(feed)
+            await self._decoder.refill(self._feeds)
             is_first = False
             if step := take_step(self._feeds):
                 self._apply(step)
