@@ -83,8 +83,7 @@ def _cached(function: Callable[..., Any], nogil: bool = False) -> Any:
     root = numba.config.CACHE_DIR
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     # Numba notices only a change to the kernel's own file, not to the files that it draws on.
-    sources = sorted(_sources(function.__module__) | _sources(__name__))
-    digest = xxh3_64_hexdigest("".join(sources).encode())
+    digest = source_digest(_PACKAGE, function.__module__.removeprefix("stream_knn.").split(".")[0])
     numba.config.CACHE_DIR = os.path.join(root or os.path.join(home, "stream_knn"), digest)
     try:
         return numba.njit(function, cache=True, nogil=nogil, **_OPTIONS)
@@ -140,15 +139,26 @@ def _helper(function: F, **options: object) -> F:
     return cast(F, compiled)
 
 
+def source_digest(package: Path, layer: str) -> str:
+    """A hash of a layer's source, and of every layer that it imports, directly or not.
+
+    A layer is a file or a folder directly in `package`. Going by whole layers leaves nothing out,
+    however a module is imported.
+    """
+    layers, texts = [layer], []
+    for name in layers:  # grows as imports are found
+        text, mentioned = _read_layer(package, name)
+        texts.append(text)
+        layers += [each for each in mentioned if each not in layers]
+    return xxh3_64_hexdigest(b"".join(texts))
+
+
 @functools.cache
-def _sources(module: str) -> frozenset[str]:
-    """The text of a module, and of the package's modules that it imports in turn."""
-    path = _PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py")
-    if not path.is_file():
-        return frozenset()
-    text = path.read_text(encoding="utf-8")
-    imports = re.findall(r"^from (stream_knn\.[\w.]+) import", text, flags=re.MULTILINE)
-    return frozenset([text]).union(*map(_sources, imports))
+def _read_layer(package: Path, layer: str) -> tuple[bytes, list[str]]:
+    paths = [*package.glob(f"{layer}.py"), *sorted(package.glob(f"{layer}/**/*.py"))]
+    text = b"".join(path.read_bytes() for path in paths)
+    imports = re.findall(rf"{package.name}(\.\w+| import \([^)]*| import .*)", text.decode())
+    return text, sorted(set(re.findall(r"\w+", " ".join(imports))))
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 import pytest
 
-from stream_knn.kernel import kernel
+from stream_knn.kernel import kernel, source_digest
 
 
 class Pair(NamedTuple):
@@ -88,3 +88,33 @@ def test_a_kernel_can_call_another():
     first, values = kernel(clear), np.ones(2)
     kernel(lambda values: first(values[1:]))(values)
     assert values.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("statement", "imported"),
+    [
+        ("from app.low.limits import MOST", "low/limits.py"),
+        ("from app.low import limits", "low/limits.py"),
+        ("from app.low import MOST", "low/deep/reexported.py"),
+        ("from app import low", "low/limits.py"),
+        ("from app import (\n    errors,\n    plain,\n)", "plain.py"),
+        ("import app.plain as plain", "plain.py"),
+        ("from app.between import MOST", "plain.py"),
+        ("from . import sibling", "high/sibling.py"),
+    ],
+)
+def test_the_cache_key_follows_every_form_of_import(statement, imported, tmp_path):
+    def digest(folder, changes):
+        sources = {
+            "high/kernels.py": statement,
+            "between.py": "from app.plain import MOST",
+            imported: "MOST = 1",
+            "unrelated.py": "MOST = 1",
+        }
+        for name, text in (sources | changes).items():
+            (path := tmp_path / folder / "app" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        return source_digest(tmp_path / folder / "app", "high")
+
+    assert digest("first", {}) != digest("changed", {imported: "MOST = 2"})
+    assert digest("first", {}) == digest("elsewhere", {"unrelated.py": "MOST = 2"})
