@@ -10,7 +10,7 @@ from pyarrow import csv
 
 from stream_knn.batch import QUERY, SAMPLE
 from stream_knn.config import load_config
-from stream_knn.index import probes
+from stream_knn.index import search_batch
 from tests.streams import events
 
 DRIFT = (
@@ -78,11 +78,11 @@ def drift_arrays(data, name):
 
 @contextmanager
 def one_core():
-    before, probes.THREADS = probes.THREADS, 1
+    before, search_batch.THREADS = search_batch.THREADS, 1
     try:
         yield
     finally:
-        probes.THREADS = before
+        search_batch.THREADS = before
 
 
 def cpu_time(work):

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 from pyarrow import csv
 
-from stream_knn.records.codecs import encoder
+from stream_knn.records.serde.codecs import encoder
 from stream_knn.warm_up import warm_up
 from tests.brokers.apache import ApacheKafka
 from tests.brokers.client import Client

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.kafka_bench import FLIGHTS, NUMBERS, START, broker
 from stream_knn.batch import SAMPLE, Batch
 from stream_knn.engine import Engine
-from stream_knn.state_folder import save_seed
+from stream_knn.state.directory import save_seed
 from stream_knn.warm_up import warm_up
 from tests.brokers.service import Service
 

@@ -12,9 +12,9 @@ import psutil
 from benchmarks.common import BATCH, cpu_time, feed, mixed, one_core, show
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, category_code
 from stream_knn.engine import Engine
-from stream_knn.index.approximate import MAX_GENERATION
-from stream_knn.index.graph import LINKS
-from stream_knn.snapshot import read_snapshot, write_snapshot
+from stream_knn.index.ann.hnsw import LINKS
+from stream_knn.index.ann.index import MAX_GENERATION
+from stream_knn.state.snapshot import read_snapshot, write_snapshot
 from stream_knn.warm_up import warm_up
 from tests.streams import configure, drifting_clusters, events, queries, samples
 

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from stream_knn.arrays import Array
 from stream_knn.config import Config
-
-Array = NDArray[Any]
 
 # What an event is. The three kinds of query come first, so `roles <= ASK` finds them all.
 QUERY: Final = 0  # answered; moves the clock, and waits in the join

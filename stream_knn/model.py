@@ -15,10 +15,10 @@ from stream_knn.errors import RecordError, UserError
 from stream_knn.prediction import Prediction, Predictions
 from stream_knn.records.batches import is_blank, name_unnamed
 from stream_knn.records.filters import SKIP
-from stream_knn.records.layout import ID, Layout
 from stream_knn.records.paths import lookup
+from stream_knn.records.schema import ID, RecordSchema
 from stream_knn.records.tables import table_batch
-from stream_knn.snapshot import read_snapshot, write_snapshot
+from stream_knn.state.snapshot import read_snapshot, write_snapshot
 from stream_knn.warm_up import COMPILING, warm_up
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -39,7 +39,7 @@ class Model:
 
     def __init__(self, engine: Engine, unnamed: int = 0, asked: int = 0) -> None:
         self.config: Config = engine.config
-        self._engine, self._layout = engine, Layout(engine.config)
+        self._engine, self._layout = engine, RecordSchema(engine.config)
         self._joins, self._id_field = self.config.joins, self._layout.readings[ID].field
         self._unnamed, self._asked = unnamed, asked  # Samples and queries given an id here.
         self._buffer, self._waiting = Batch.blank(self.config, _WAITING_ROWS, SAMPLE), 0

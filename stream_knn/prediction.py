@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 from msgspec import UNSET, UnsetType
 
-from stream_knn.batch import Array, Rejection
-from stream_knn.collector import collector_paused
+from stream_knn.arrays import Array
+from stream_knn.batch import Rejection
+from stream_knn.gc_pause import gc_paused
 
 # Columns of `Predictions.flags`. One for each feature follows, set to MISSING or UNSEEN.
 TOO_FEW: Final = 0
@@ -214,7 +215,7 @@ class Predictions:
     def to_list(self) -> list[Prediction]:
         if len(self.rows) < _COLLECTED_AFTER:
             return self._build()
-        with collector_paused():
+        with gc_paused():
             return self._build()
 
     def _build(self) -> list[Prediction]:

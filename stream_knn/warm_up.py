@@ -18,15 +18,15 @@ from numba.core import event
 from stream_knn.batch import ASK, FORGET, QUERY, SAMPLE, Batch, Transit
 from stream_knn.config import Config, load_config
 from stream_knn.engine import Engine
-from stream_knn.engine.answers import Answers
+from stream_knn.engine.context import EngineContext
 from stream_knn.engine.erasures import Erasures
 from stream_knn.engine.events import Events
-from stream_knn.engine.join import Join
-from stream_knn.engine.learner import Learner
-from stream_knn.engine.plan import Plan
-from stream_knn.index.cells import Cells
-from stream_knn.index.choice import may_approximate
-from stream_knn.kernel import has_cache
+from stream_knn.engine.join.join import Join
+from stream_knn.engine.learner.learner import Learner
+from stream_knn.engine.output import OutputBuffers
+from stream_knn.index.ann.cells.backend import CellsBackend
+from stream_knn.index.auto import may_approximate
+from stream_knn.jit.compile import has_cache
 
 COMPILING = (
     "compiling kernels, for up to 20 seconds on two cores; they are kept for later runs"
@@ -128,7 +128,7 @@ def _help(cells: bool) -> None:
 
 def _load_search(cells: bool) -> None:
     """The second process's share: the ledger and the indexes."""
-    plan = Plan(_config(_Needs()))
+    plan = EngineContext(_config(_Needs()))
     batch = Batch.blank(plan.config, 1, FORGET)
     batch.ids[0] = "0"
     Engine(plan.config).process(batch)
@@ -139,9 +139,9 @@ def _load_search(cells: bool) -> None:
 
 def _load_rest(needs: _Needs) -> None:
     """The first process's share: the estimator and the join."""
-    plan = Plan(_config(needs))
+    plan = EngineContext(_config(needs))
     learner = Learner(plan)
-    learner.answer(0, Answers(plan, 0))
+    learner.answer(0, OutputBuffers(plan, 0))
     if needs.joins:
         events, batch = Events.allocate(1, 1, 0, 1), Batch.blank(plan.config, 1, ASK)
         events.marks[:], events.times[:] = ASK, 0
@@ -149,7 +149,7 @@ def _load_rest(needs: _Needs) -> None:
 
 
 def _load_cells() -> None:
-    cells, point = Cells(1, 1), np.zeros((1, 1), np.float32)
+    cells, point = CellsBackend(1, 1), np.zeros((1, 1), np.float32)
     cells.add(point)
     next(cells.nearest(point, np.zeros(1), 1, 1, 1))
 

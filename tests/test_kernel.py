@@ -6,7 +6,7 @@ import numba
 import numpy as np
 import pytest
 
-from stream_knn.kernel import kernel, source_digest
+from stream_knn.jit.compile import kernel, source_digest
 
 
 class Pair(NamedTuple):

@@ -5,22 +5,9 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "stream_knn"
 LAYERS = [
-    *("errors", "collector", "kernel", "lanes", "config", "batch", "prediction", "features"),
-    *(
-        "index",
-        "engine",
-        "warm_up",
-        "records",
-        "migrations",
-        "snapshot",
-        "state_folder",
-        "model",
-        "river",
-        "kafka",
-        "backtest",
-        "cli",
-    ),
-    *("__init__", "__main__"),
+    *("errors", "gc_pause", "arrays", "jit", "config", "batch", "event_time", "prediction"),
+    *("features", "window", "index", "engine", "warm_up", "records", "state", "model", "river"),
+    *("kafka", "backtest", "infer_config", "condense", "cli", "__init__", "__main__"),
 ]
 
 

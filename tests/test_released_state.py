@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from stream_knn import Model
-from stream_knn.engine import learner
-from stream_knn.snapshot import VERSION
+from stream_knn.engine.learner import learner
+from stream_knn.state.snapshot import VERSION
 
 FIXTURES = Path(__file__).with_name("fixtures")
 START = 1_700_000_000

@@ -5,10 +5,15 @@ import stat
 import numpy as np
 import pytest
 
-from stream_knn import snapshot
 from stream_knn.errors import UserError
-from stream_knn.snapshot import DamagedSnapshotError, SnapshotError, read_snapshot, write_snapshot
-from stream_knn.state_folder import Slot, save_seed
+from stream_knn.state import snapshot
+from stream_knn.state.directory import SnapshotFiles, save_seed
+from stream_knn.state.snapshot import (
+    DamagedSnapshotError,
+    SnapshotError,
+    read_snapshot,
+    write_snapshot,
+)
 
 
 def test_a_tree_comes_back_as_it_was(tmp_path):
@@ -44,7 +49,7 @@ def test_every_truncation_and_every_flipped_bit_is_noticed(tmp_path):
 
 
 def test_a_newer_version_is_not_taken_for_damage(tmp_path, monkeypatch):
-    slot = Slot(tmp_path, "model")
+    slot = SnapshotFiles(tmp_path, "model")
     slot.save("older")
     with monkeypatch.context() as patch:
         patch.setattr(snapshot, "VERSION", snapshot.VERSION + 1)
@@ -57,7 +62,7 @@ def test_a_full_disk_leaves_both_snapshots_and_no_litter(tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    slot = Slot(tmp_path, "model")
+    slot = SnapshotFiles(tmp_path, "model")
     slot.save("first")
     slot.save("second")
     monkeypatch.setattr(os, "fsync", full)
@@ -67,7 +72,7 @@ def test_a_full_disk_leaves_both_snapshots_and_no_litter(tmp_path, monkeypatch):
 
 
 def test_a_damaged_snapshot_falls_back_and_never_replaces_the_good_one(tmp_path, caplog):
-    slot = Slot(tmp_path, "model")
+    slot = SnapshotFiles(tmp_path, "model")
     slot.save("first")
     slot.save("second")
     slot.current.write_bytes(slot.current.read_bytes()[:-1])
@@ -79,7 +84,7 @@ def test_a_damaged_snapshot_falls_back_and_never_replaces_the_good_one(tmp_path,
 
 
 def test_a_purge_leaves_no_older_bytes(tmp_path):
-    slot = Slot(tmp_path, "model")
+    slot = SnapshotFiles(tmp_path, "model")
     for damaged in (False, False, True):
         slot.damaged = damaged
         slot.save("private")
@@ -96,7 +101,7 @@ def test_a_purge_leaves_no_older_bytes(tmp_path):
 def test_a_seed_replaces_a_seed_but_not_a_workers_state(tmp_path):
     save_seed(tmp_path, {"n": 1})
     save_seed(tmp_path, {"n": 2})
-    slot = Slot(tmp_path, "model")
+    slot = SnapshotFiles(tmp_path, "model")
     assert slot.load() == {"engine": {"n": 2}}
     slot.save({"engine": {}, "cursors": []})
     with pytest.raises(UserError, match="worker's state"):

@@ -14,10 +14,11 @@ from tests.brokers.service import COMMAND, environment
 PROGRAM = """
 import numba
 from stream_knn import warm_up
-from stream_knn.engine import ledger, pairing
-from stream_knn.engine.adaptive.step import step_all
-from stream_knn.index import cell_scan
-from stream_knn.index.scan import scan
+from stream_knn.engine.learner import window_update as ledger
+from stream_knn.engine.join import rules as pairing
+from stream_knn.engine.estimators.adaptive.step import step_all
+from stream_knn.index.ann.cells import list_scan as cell_scan
+from stream_knn.index.exact.search import scan
 
 def count():
     kernels = ledger.apply, pairing.pair_all, step_all, scan, cell_scan.read

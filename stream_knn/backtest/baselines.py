@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
 
 
 class Baselines:

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
 
 _HEIGHT: Final = 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 36, 10, 42

@@ -6,11 +6,11 @@ kept so far already predict. Both go by the first target, and use the engine's o
 
 import numpy as np
 
-from stream_knn.batch import ASK, SAMPLE, Array, Batch
+from stream_knn.arrays import Array
+from stream_knn.batch import ASK, SAMPLE, Batch
 from stream_knn.config import Config, load_config
 from stream_knn.engine import Engine
-from stream_knn.engine.desk import resolve_all
-from stream_knn.engine.join import target_units
+from stream_knn.engine.labels import resolve_labels, target_units
 from stream_knn.prediction import TOO_FEW, Predictions
 
 EDITING_K = 9
@@ -105,7 +105,7 @@ def _truths(config: Config, samples: Batch) -> Array:
     if target.kind == "class":
         return samples.labels[0]
     labels = samples.labels[0].reshape(-1, 1).copy()
-    resolve_all(target_units(config)[:1], samples.starts[:, :1].copy(), labels)
+    resolve_labels(target_units(config)[:1], samples.starts[:, :1].copy(), labels)
     if target.is_class:
         return np.array(["0", "1", None], object).take(np.fmin(labels[:, 0], 2).astype(int))
     return labels[:, 0]

@@ -6,7 +6,7 @@ from typing import Final
 from stream_knn.backtest.summary import Scores, TargetSummary
 from stream_knn.backtest.timeline import Timeline
 from stream_knn.engine import Engine
-from stream_knn.records.layout import LABEL_TIME, TIME
+from stream_knn.records.schema import LABEL_TIME, TIME
 
 # With fewer scored predictions, an accuracy is uncertain by several points.
 _FEW: Final = 200

@@ -10,14 +10,14 @@ from typing import Any, Final, Literal
 
 import numpy as np
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
 from stream_knn.errors import UserError
 from stream_knn.records.batches import is_blank
+from stream_knn.records.coercion import PLACEHOLDERS, Category, Number, Vector, Words, as_list
 from stream_knn.records.files.reader import open_source
 from stream_knn.records.files.source import Source
 from stream_knn.records.paths import locate, no_column
 from stream_knn.records.times import DAY, Time, find_day_order
-from stream_knn.records.values import PLACEHOLDERS, Category, Number, Vector, Words, as_list
 
 # The sample is spread evenly over the rows that are looked at.
 _SAMPLE_ROWS: Final = 40_000

@@ -4,7 +4,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
 
 # Probabilities closer than one cell count as tied, which moves an AUC in its fifth decimal at most
 # unless nearly all of them are that close.

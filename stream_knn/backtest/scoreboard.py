@@ -4,6 +4,7 @@ from typing import Final
 
 import numpy as np
 
+from stream_knn.arrays import Array
 from stream_knn.backtest.scorers import (
     ERROR,
     MEASURES,
@@ -15,7 +16,7 @@ from stream_knn.backtest.scorers import (
 )
 from stream_knn.backtest.summary import CategorySummary, Scores, Slice, TargetSummary
 from stream_knn.backtest.timeline import Category, Events, Timeline
-from stream_knn.batch import OUTCOME, SAMPLE, Array
+from stream_knn.batch import OUTCOME, SAMPLE
 from stream_knn.config import Config
 from stream_knn.prediction import Predictions
 

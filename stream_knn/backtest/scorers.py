@@ -4,10 +4,10 @@ from typing import Any, Final
 
 import numpy as np
 
+from stream_knn.arrays import Array
 from stream_knn.backtest.baselines import Baselines
 from stream_knn.backtest.risks import Risks
 from stream_knn.backtest.summary import Scores
-from stream_knn.batch import Array
 from stream_knn.config import Target
 from stream_knn.prediction import TargetColumns
 

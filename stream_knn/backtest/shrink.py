@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stream_knn.arrays import Array
 from stream_knn.backtest.condense import select
-from stream_knn.batch import FORGET, SAMPLE, Array, Batch
+from stream_knn.batch import FORGET, SAMPLE, Batch
 from stream_knn.config import Config
 from stream_knn.errors import UserError
+from stream_knn.records.coercion import Number
+from stream_knn.records.files.event_order import EventOrder
 from stream_knn.records.files.reader import FileReader
+from stream_knn.records.files.rejections import Problem
 from stream_knn.records.files.writer import check_writable, write_records
-from stream_knn.records.order import EventOrder
 from stream_knn.records.paths import locate
-from stream_knn.records.rejections import Problem
-from stream_knn.records.values import Number
 
 
 class Shrunk(NamedTuple):

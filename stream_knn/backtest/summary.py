@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from stream_knn.records.rejections import Problem
+from stream_knn.records.files.rejections import Problem
 
 
 class Scores(Struct, omit_defaults=True):

@@ -6,15 +6,16 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
+from stream_knn.arrays import Array
 from stream_knn.backtest.truth import Matcher, Truth
-from stream_knn.batch import OUTCOME, QUERY, SAMPLE, Array, Batch
+from stream_knn.batch import OUTCOME, QUERY, SAMPLE, Batch
 from stream_knn.config import Config
 from stream_knn.records.batches import batch_of, columns_of, has_label
+from stream_knn.records.coercion import Words
+from stream_knn.records.files.event_order import EventOrder
+from stream_knn.records.files.external_sort import Sorter
 from stream_knn.records.files.reader import FileReader, Part
 from stream_knn.records.filters import ITEM
-from stream_knn.records.order import EventOrder
-from stream_knn.records.sorting import Sorter
-from stream_knn.records.values import Words
 
 # Large enough to hide the cost of a call, and small enough for a lively progress bar.
 BATCH_EVENTS: Final = 8192

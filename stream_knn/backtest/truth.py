@@ -5,12 +5,12 @@ from typing import Final
 
 import numpy as np
 
-from stream_knn.batch import FORGET, QUERY, Array, Batch, category_code
+from stream_knn.arrays import Array
+from stream_knn.batch import FORGET, QUERY, Batch, category_code
 from stream_knn.config import Config
-from stream_knn.engine.desk import resolve_all
-from stream_knn.engine.join import target_units
+from stream_knn.engine.labels import resolve_labels, target_units
 from stream_knn.records.batches import batch_of
-from stream_knn.records.sorting import Rows, Sorter
+from stream_knn.records.files.external_sort import Rows, Sorter
 
 # More than a model holds at once. Items of any further class are not scored.
 MAX_CLASSES: Final = 1024
@@ -30,7 +30,7 @@ class Truth:
         for at, target in enumerate(self._targets):
             labels, is_text = batch.labels[at], target.kind == "class"
             truth[:, at] = self._positions(labels.tolist(), self.classes[at]) if is_text else labels
-        resolve_all(self._units, batch.starts, truth)
+        resolve_labels(self._units, batch.starts, truth)
         return truth
 
     def _positions(self, labels: list[str | None], classes: dict[str, int]) -> Array:

@@ -64,7 +64,7 @@ def replay(
     from stream_knn.backtest.report import render
     from stream_knn.cli.summary import print_summary, progress_bar
     from stream_knn.config import load_config
-    from stream_knn.state_folder import check_seedable, save_seed
+    from stream_knn.state.directory import check_seedable, save_seed
 
     settings = load_config(config)
     _check_outputs([config, file], [predictions, report])

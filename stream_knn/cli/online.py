@@ -132,7 +132,7 @@ def send(
     """Publish a file's rows in the order of their event times."""
     from stream_knn.kafka import connection
     from stream_knn.kafka.send import send_outbox, topic_for
-    from stream_knn.records.sending import Outbox
+    from stream_knn.records.files.outbox import Outbox
 
     config = _load(config_path, bootstrap)
     topic = topic_for(config, role.value)

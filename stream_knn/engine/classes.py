@@ -8,12 +8,13 @@ from typing import Any, Final
 
 import numpy as np
 
-from stream_knn.batch import Array, category_code
+from stream_knn.arrays import Array
+from stream_knn.batch import category_code
 from stream_knn.config import Target
-from stream_knn.index.probes import NONE
-from stream_knn.index.window import ALIVE
-from stream_knn.kernel import inline
+from stream_knn.index.search_batch import NONE
+from stream_knn.jit.compile import inline
 from stream_knn.prediction import ClassNames
+from stream_knn.window import ALIVE
 
 MAX_CLASSES: Final = 1000
 # Adding slots copies all that was learned, so beyond this many they are added by half at a time.

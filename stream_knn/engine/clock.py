@@ -9,9 +9,9 @@ from typing import Final
 
 import numpy as np
 
-from stream_knn.batch import Array
-from stream_knn.engine.quantiles import remember
-from stream_knn.kernel import inline, kernel
+from stream_knn.arrays import Array
+from stream_knn.jit.compile import inline, kernel
+from stream_knn.jit.order_statistics import remember
 
 RECENT: Final = 32
 

@@ -5,22 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from stream_knn.batch import ASK, FORGET, QUERY, Array, Batch, Transit
+from stream_knn.arrays import Array
+from stream_knn.batch import ASK, FORGET, QUERY, Batch, Transit
 from stream_knn.config import Config, load_config
-from stream_knn.engine import books, desk
-from stream_knn.engine.answers import Answers
+from stream_knn.engine.context import EngineContext
 from stream_knn.engine.erasures import Erasures, screen_all
+from stream_knn.engine.event_encoder import NEWEST, Clocks, EventEncoder
 from stream_knn.engine.events import ID, Events
-from stream_knn.engine.intake import NEWEST, Clocks, Intake
-from stream_knn.engine.join import Join, target_units
-from stream_knn.engine.keys import KeyedModels
-from stream_knn.engine.learner import Learner
-from stream_knn.engine.plan import Plan
+from stream_knn.engine.join import state as desk
+from stream_knn.engine.join.join import Join
+from stream_knn.engine.keyed.models import KeyedModels
+from stream_knn.engine.labels import resolve_labels, target_units
+from stream_knn.engine.learner import window_state
+from stream_knn.engine.learner.learner import Learner
+from stream_knn.engine.output import OutputBuffers
 from stream_knn.engine.reconfigure import carry_over
 from stream_knn.engine.stats import DriftEvent, Quality, Stats
-from stream_knn.index.probes import NONE
-from stream_knn.index.window import LIVE
+from stream_knn.index.search_batch import NONE
 from stream_knn.prediction import Predictions
+from stream_knn.window import LIVE
 
 # Erasing looks through every window, so forgotten keys are saved up to this many.
 _MAX_UNERASED = 65_536
@@ -31,7 +34,7 @@ class Engine:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._plan = Plan(config)
+        self._plan = EngineContext(config)
         self._units = target_units(config)
         self._derives_labels = bool(self._units.any())
         self._clocks, self._erasures = Clocks.begin(), Erasures(config.join.size)
@@ -41,8 +44,8 @@ class Engine:
         self._keyed = KeyedModels(self._plan, self._blank) if config.fields.key else None
         self._learners = {0: self._blank} if self._keyed is None else self._keyed.learners
         self._unerased: list[int] = []
-        self._intakes: dict[int, Intake] = {}
-        self._answers: dict[int, Answers] = {}
+        self._intakes: dict[int, EventEncoder] = {}
+        self._answers: dict[int, OutputBuffers] = {}
         """What was lent, by its number of rows."""
 
     def process(
@@ -56,10 +59,10 @@ class Engine:
         intakes = self._intakes if lend else {}
         roles = batch.roles.tobytes()
         if (intake := intakes.get(len(roles))) is None:
-            intake = intakes[len(roles)] = Intake(self._plan, len(roles))
+            intake = intakes[len(roles)] = EventEncoder(self._plan, len(roles))
         spare, count = self._answers if lend else {}, roles.count(QUERY) + roles.count(ASK)
         if (answers := spare.get(count)) is None:
-            answers = spare[count] = Answers(self._plan, count)
+            answers = spare[count] = OutputBuffers(self._plan, count)
         else:
             answers.clear()
         events, predictions = intake.events, answers.predictions
@@ -74,7 +77,7 @@ class Engine:
             if forgets or self._erasures:
                 screen_all(self._erasures.log, events)
             if self._derives_labels:
-                desk.resolve_all(self._units, batch.starts, events.labels)
+                resolve_labels(self._units, batch.starts, events.labels)
             self._dispatch(events, batch.ids, answers)
         if predictions.refused:
             self._sort_refusals(predictions)
@@ -86,7 +89,7 @@ class Engine:
             self._drop_unused_names()
         return predictions
 
-    def _dispatch(self, events: Events, ids: Array, answers: Answers) -> None:
+    def _dispatch(self, events: Events, ids: Array, answers: OutputBuffers) -> None:
         if self._keyed is None:
             self._blank.process(events, ids, 0, len(ids), answers)
         else:
@@ -130,18 +133,18 @@ class Engine:
     def stats(self) -> Stats:
         learners = list(self._learners.values()) or [self._blank]
         totals = np.sum([each.tally for each in learners], axis=0)
-        totals[books.COUNTS] += self._plan.retired
+        totals[window_state.COUNTS] += self._plan.retired
         tally, newest = totals.tolist(), float(self._clocks.marks[NEWEST])
         join = self._join.tally.tolist() if self._join else [0] * desk.DUES
         recalls = [recall for each in learners if (recall := each.index.recall) is not None]
         records = zip(*(each.estimator.records for each in learners), strict=True)
         return Stats(
             size=tally[LIVE],
-            learned=tally[books.LEARNED_COUNT],
-            corrected=tally[books.CORRECTED],
-            forgotten=tally[books.FORGOTTEN],
-            too_old=tally[books.TOO_OLD],
-            untuned=tally[books.UNTUNED],
+            learned=tally[window_state.LEARNED_COUNT],
+            corrected=tally[window_state.CORRECTED],
+            forgotten=tally[window_state.FORGOTTEN],
+            too_old=tally[window_state.TOO_OLD],
+            untuned=tally[window_state.UNTUNED],
             models=len(self._learners),
             horizon=sum(each.estimator.horizon(each.window.live) for each in learners)
             // len(learners),
@@ -150,7 +153,7 @@ class Engine:
             overdue=join[desk.OVERDUE],
             expired=join[desk.EXPIRED],
             unmatched=join[desk.UNMATCHED],
-            drift_events=tally[books.DRIFT_EVENTS],
+            drift_events=tally[window_state.DRIFT_EVENTS],
             recall=min(recalls, default=None),
             index=max(learners, key=lambda each: each.index.breadth).index.name,
             clock=newest if newest > -np.inf else None,

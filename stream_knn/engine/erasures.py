@@ -14,7 +14,8 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from stream_knn.batch import ASK, FORGET, SAMPLE, Array
+from stream_knn.arrays import Array
+from stream_knn.batch import ASK, FORGET, SAMPLE
 from stream_knn.engine.events import (
     ID,
     KNOWN,
@@ -25,8 +26,8 @@ from stream_knn.engine.events import (
     Events,
     has_features,
 )
-from stream_knn.index.table import ABSENT, lookup, new_table, remove, store, store_all
-from stream_knn.kernel import inner, kernel
+from stream_knn.jit.compile import helper, kernel
+from stream_knn.jit.hashmap import ABSENT, lookup, new_table, remove, store, store_all
 
 # Columns of `Log.marks`.
 KEY: Final = 0  # 0 once the entry has gone
@@ -86,14 +87,14 @@ class Erasures:
         self.log = Log(np.array([0, held, held]), marks, times, table, self._size)
 
 
-@inner
+@helper
 def _release(log: Log, row: int) -> None:
     remove(log.table, log.marks[row, KEY])
     log.marks[row, KEY] = 0
     log.ends[_HELD] -= 1
 
 
-@inner
+@helper
 def erase(log: Log, events: Events, at: int, item_time: float) -> None:
     """Enter a forgetting. `item_time` is that of the query that it erased, or minus infinity."""
     key, times = events.marks[at, ID], events.times[at]
@@ -119,7 +120,7 @@ def erase(log: Log, events: Events, at: int, item_time: float) -> None:
         log.ends[_HEAD] += 1
 
 
-@inner
+@helper
 def screen(log: Log, events: Events, at: int) -> None:
     """If an event is to be ignored, make it an ASK, which changes nothing."""
     role, times = events.marks[at, ROLE], events.times[at]

@@ -4,8 +4,8 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from stream_knn.batch import Array
-from stream_knn.kernel import inline
+from stream_knn.arrays import Array
+from stream_knn.jit.compile import inline
 
 # Columns of `Events.marks`.
 ROLE: Final = 0

@@ -6,7 +6,7 @@ import msgspec
 
 from stream_knn.config import Config
 from stream_knn.errors import ConfigError
-from stream_knn.features.layout import Layout
+from stream_knn.features.encoding import FeatureEncoding
 
 # Keys that leave the meaning of a stored value as it was.
 _NEUTRAL = {"weight", "invalid", "threshold", "costs", "positive", "balance", "coverage"}
@@ -23,7 +23,7 @@ def carry_over(saved: Config, config: Config, state: dict[str, Any]) -> dict[str
     _check(saved, config, state)
     if _learning(saved) == _learning(config):
         return state
-    old, new = Layout(saved), Layout(config)
+    old, new = FeatureEncoding(saved), FeatureEncoding(config)
     targets = [list(saved.targets).index(name) for name in config.targets]
 
     def convert(store: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Reads and writes the shards' snapshots, and remembers how much each one knows.
 
 A rebalance cannot wait for snapshots to be read, so their summaries are kept in memory. The methods
-that take a `Slot` use the disk, and are not for the event loop.
+that take a `SnapshotFiles` use the disk, and are not for the event loop.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from stream_knn.kafka.feed import Cursor
 from stream_knn.kafka.lineage import Lineage
 from stream_knn.kafka.replied import Replied
 from stream_knn.kafka.shard import Shard, cursors_in
-from stream_knn.state_folder import Slot, shard_slot
+from stream_knn.state.directory import SnapshotFiles, shard_slot
 
 
 class Summary(NamedTuple):
@@ -47,7 +47,7 @@ class Copies:
         self._entries: dict[int | None, _Entry | None] = {}
         self.replied = Replied()
 
-    def slot(self, number: int) -> Slot:
+    def slot(self, number: int) -> SnapshotFiles:
         return shard_slot(self._folder, number)
 
     def summary(self, number: int) -> Summary | None:
@@ -61,7 +61,7 @@ class Copies:
         is_known = entry.stamp in (None, slot.stamp()) or self._entries[number] is not entry
         return entry.summary if is_known else None
 
-    def borrow(self, number: int, slot: Slot) -> Summary | None:
+    def borrow(self, number: int, slot: SnapshotFiles) -> Summary | None:
         """Lock a shard that this worker does not own. None if another worker has the lock."""
         if not slot.lock():
             self._entries[number] = None
@@ -84,7 +84,7 @@ class Copies:
             finally:
                 slot.unlock()
 
-    def restore(self, number: int | None, slot: Slot) -> Shard:
+    def restore(self, number: int | None, slot: SnapshotFiles) -> Shard:
         stamp, tree = slot.stamp(), slot.load()
         shard = self.build(number, slot, tree)
         if tree is not None:
@@ -92,7 +92,7 @@ class Copies:
         self._entries[number] = _Entry(Summary(shard.lineage, dict(shard.cursors)), stamp)
         return shard
 
-    def build(self, number: int | None, slot: Slot, tree: dict[str, Any] | None) -> Shard:
+    def build(self, number: int | None, slot: SnapshotFiles, tree: dict[str, Any] | None) -> Shard:
         try:
             return Shard(self._config, number, tree)
         except ConfigError as error:
@@ -100,7 +100,9 @@ class Copies:
                 f"{slot.current} does not fit this config, and is left as it was: {error}"
             ) from None
 
-    def save(self, number: int | None, slot: Slot, tree: dict[str, Any], *, purge: bool) -> None:
+    def save(
+        self, number: int | None, slot: SnapshotFiles, tree: dict[str, Any], *, purge: bool
+    ) -> None:
         entry = self._entries.get(number)
         summary = entry.summary if entry else NO_COPY
         self._entries[number] = _Entry(summary, None)
@@ -110,7 +112,7 @@ class Copies:
         finally:
             self._entries[number] = _Entry(summary, slot.stamp())
 
-    def remove(self, number: int, slot: Slot) -> None:
+    def remove(self, number: int, slot: SnapshotFiles) -> None:
         self._entries[number] = _Entry(NO_COPY, None)
         slot.remove()
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from aiokafka import TopicPartition
 
-from stream_knn.batch import ASK, QUERY, Array
+from stream_knn.arrays import Array
+from stream_knn.batch import ASK, QUERY
 from stream_knn.config import Config
 from stream_knn.kafka.claims import Claims
 from stream_knn.kafka.feed import Contents, Failure, Feed

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from aiokafka import TopicPartition
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
 from stream_knn.config import Config
 from stream_knn.engine import DriftEvent, Stats
 from stream_knn.kafka.decoding import Decoder

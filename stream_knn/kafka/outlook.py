@@ -5,9 +5,10 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from stream_knn.batch import OUTCOME, SAMPLE, Array, Batch
+from stream_knn.arrays import Array
+from stream_knn.batch import OUTCOME, SAMPLE, Batch
 from stream_knn.engine.clock import READING, RECENT, advance_all, new_clock
-from stream_knn.index.table import hash_ids
+from stream_knn.jit.hashmap import hash_ids
 
 # With a deadline target, this many rows are decoded behind a label before it is applied. It covers
 # a backfill behind newer outcomes, and costs a few megabytes a partition.

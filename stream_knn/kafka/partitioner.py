@@ -6,8 +6,8 @@ from typing import Final
 
 import numpy as np
 
-from stream_knn.batch import Array
-from stream_knn.kernel import kernel
+from stream_knn.arrays import Array
+from stream_knn.jit.compile import kernel
 
 _SEED: Final = 0x9747B28C
 _MIX: Final = 0x5BD1E995

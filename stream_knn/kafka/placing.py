@@ -17,8 +17,9 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from stream_knn.batch import ASK, Array, Batch
-from stream_knn.kernel import inline, kernel
+from stream_knn.arrays import Array
+from stream_knn.batch import ASK, Batch
+from stream_knn.jit.compile import inline, kernel
 
 # Enough to outvote a burst of 16 wrong times, and few enough to compare with each row.
 WITNESSES: Final = 32

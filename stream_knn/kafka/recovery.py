@@ -12,7 +12,8 @@ from typing import Final, NamedTuple
 import numpy as np
 from aiokafka import TopicPartition
 
-from stream_knn.batch import QUERY, Array
+from stream_knn.arrays import Array
+from stream_knn.batch import QUERY
 from stream_knn.config import Config
 from stream_knn.errors import UserError
 from stream_knn.kafka.decoding import Decoder

@@ -10,7 +10,7 @@ from stream_knn.kafka.publisher import QUEUE_BYTES, refuse
 from stream_knn.kafka.shrinking import OWN_HEADERS, TRUNCATED, shrink_dead_letter, shrink_reply
 from stream_knn.kafka.unpacking import Record
 from stream_knn.prediction import Predictions
-from stream_knn.records.codecs import encoder, reply_decoder
+from stream_knn.records.serde.codecs import encoder, reply_decoder
 
 MAX_CAUSE_BYTES: Final = 1000
 _MOST_AT_ONCE: Final = 256  # predictions to build, so that they are still in cache when encoded

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stream_knn.batch import Array, Batch
+from stream_knn.arrays import Array
+from stream_knn.batch import Batch
 from stream_knn.kafka.outlook import Outlook
 from stream_knn.kafka.unpacking import Record
-from stream_knn.records.values import as_floats
+from stream_knn.records.coercion import as_floats
 
 
 @dataclass(slots=True)

@@ -20,8 +20,8 @@ from stream_knn.kafka.health import Health, with_codec
 from stream_knn.kafka.limits import Message
 from stream_knn.kafka.publisher import Publisher
 from stream_knn.kafka.routes import Routes
-from stream_knn.records.codecs import encoder
-from stream_knn.records.sending import Outbox, Outgoing
+from stream_knn.records.files.outbox import Outbox, Outgoing
+from stream_knn.records.serde.codecs import encoder
 
 DELIVERY_SECONDS: Final = 60.0
 

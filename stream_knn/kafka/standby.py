@@ -28,7 +28,7 @@ from stream_knn.kafka.routes import Routes
 from stream_knn.kafka.shard import Shard
 from stream_knn.kafka.standing import Standing
 from stream_knn.kafka.store import Store
-from stream_knn.state_folder import Slot
+from stream_knn.state.directory import SnapshotFiles
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class Standby:
         return are_current
 
     async def _take_turn(
-        self, number: int, slot: Slot, summary: Summary, counts: Mapping[str, int]
+        self, number: int, slot: SnapshotFiles, summary: Summary, counts: Mapping[str, int]
     ) -> bool:
         bounds = await self._inputs.survey(self._routes.reading(number, (), counts))
         feeding = self._routes.feeding(number, (), counts)
@@ -123,7 +123,7 @@ class Standby:
             busy = bool(step) and any(feed.fetched for feed in feeds)
         return True
 
-    def _save(self, shard: Shard, slot: Slot) -> None:
+    def _save(self, shard: Shard, slot: SnapshotFiles) -> None:
         self._copies.save(shard.number, slot, shard.state(), purge=shard.has_forgotten)
 
     def _on_thread(self, work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":

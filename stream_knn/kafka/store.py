@@ -20,7 +20,7 @@ from stream_knn.kafka.feed import Cursor, Failure, Piece
 from stream_knn.kafka.lineage import Lineage
 from stream_knn.kafka.replies import Answers
 from stream_knn.kafka.shard import Shard
-from stream_knn.state_folder import WHOLE_MODEL, Slot, has_shards
+from stream_knn.state.directory import WHOLE_MODEL, SnapshotFiles, has_shards
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Store:
         self._disk_thread = ThreadPoolExecutor(1, "snapshots")
         self._last_work: Future[Any] | None = None
         self._saving = asyncio.Lock()
-        self._slots: dict[int | None, Slot] = {}
+        self._slots: dict[int | None, SnapshotFiles] = {}
         self._has_changed = False
         self.shards: dict[int | None, Shard] = {}
         self.settle_seconds = SETTLE_SECONDS
@@ -95,12 +95,12 @@ class Store:
     def lock_whole_model(self) -> None:
         if has_shards(self._folder):
             raise ConfigError(f"fields.key is not set, but {self._folder} holds a model a key")
-        self._slots[None] = Slot(self._folder, WHOLE_MODEL)
+        self._slots[None] = SnapshotFiles(self._folder, WHOLE_MODEL)
         self._slots[None].lock_or_refuse()
 
     async def spread_seed(self, partitions: int) -> None:
         """Start every shard from a replayed state, since any key may turn up on any partition."""
-        seed = Slot(self._folder, WHOLE_MODEL)
+        seed = SnapshotFiles(self._folder, WHOLE_MODEL)
         deadline = time.monotonic() + _SPREAD_SECONDS
         while not seed.lock() and time.monotonic() < deadline:
             await asyncio.sleep(_LOCK_RETRY_SECONDS)
@@ -111,7 +111,7 @@ class Store:
         finally:
             seed.unlock()
 
-    def _spread(self, seed: Slot, partitions: int) -> None:
+    def _spread(self, seed: SnapshotFiles, partitions: int) -> None:
         if (tree := seed.load()) is None:
             raise ConfigError(f"{seed.current} is damaged; replay again, or remove it")
         stats = self.copies.build(None, seed, tree).engine.stats()
@@ -200,7 +200,7 @@ class Store:
             return False
         return True
 
-    def note_failure(self, slot: Slot, error: OSError) -> None:
+    def note_failure(self, slot: SnapshotFiles, error: OSError) -> None:
         self.failures += 1
         log.error("cannot write %s: %s", slot.current, error.strerror)
 

@@ -19,7 +19,7 @@ from stream_knn.kafka.connection import (
     reach,
 )
 from stream_knn.kafka.health import Health, with_codec
-from stream_knn.records.codecs import UNDECODABLE, decoder
+from stream_knn.records.serde.codecs import UNDECODABLE, decoder
 
 log = logging.getLogger(__name__)
 

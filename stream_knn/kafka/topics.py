@@ -13,7 +13,7 @@ from stream_knn.config import Config
 from stream_knn.config.base import SECONDS
 from stream_knn.kafka.connection import BrokerError, client_options, reach
 from stream_knn.kafka.routes import Routes
-from stream_knn.records.codecs import MAX_MESSAGE_BYTES
+from stream_knn.records.serde.codecs import MAX_MESSAGE_BYTES
 
 DEFAULT_PARTITIONS: Final = 6  # room for six workers
 MAX_COPIES: Final = 3

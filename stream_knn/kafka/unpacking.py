@@ -19,9 +19,9 @@ from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.default_records import _DefaultRecordBatchPy
 from aiokafka.record.memory_records import MemoryRecords
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
+from stream_knn.jit.compile import kernel
 from stream_knn.kafka.decompression import decompress_blocks, decompress_whole
-from stream_knn.kernel import kernel
 
 Headers = Sequence[tuple[str, bytes | None]]
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stream_knn.batch import Array, Batch
+from stream_knn.arrays import Array
+from stream_knn.batch import Batch
 
 
 def columns_of(batch: Batch) -> list[Array]:

@@ -5,9 +5,10 @@ from typing import Final
 
 import numpy as np
 
-from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, Array
+from stream_knn.arrays import Array
+from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE
 from stream_knn.config import Config
-from stream_knn.records.values import Column, Text
+from stream_knn.records.coercion import Column, Text
 
 # Two roles that never reach the engine.
 ITEM: Final = FORGET + 1  # a row of a file that is a query and, later, its own outcome

@@ -7,11 +7,16 @@ from typing import Any, Final, NamedTuple
 import msgspec
 import numpy as np
 
-from stream_knn.batch import FORGET, QUERY, Array, Batch
+from stream_knn.arrays import Array
+from stream_knn.batch import FORGET, QUERY, Batch
 from stream_knn.config import Config
-from stream_knn.records import connect, debezium
 from stream_knn.records.batches import name_unnamed
-from stream_knn.records.codecs import (
+from stream_knn.records.coercion import Column, Faults
+from stream_knn.records.filters import SKIP, Filters
+from stream_knn.records.paths import lookup
+from stream_knn.records.schema import ID, MAX_AHEAD, RecordSchema
+from stream_knn.records.serde import connect, debezium
+from stream_knn.records.serde.codecs import (
     MAX_MESSAGE_BYTES,
     UNDECODABLE,
     RegistryUnavailable,
@@ -20,11 +25,7 @@ from stream_knn.records.codecs import (
     decoder,
     encoder,
 )
-from stream_knn.records.filters import SKIP, Filters
-from stream_knn.records.layout import ID, MAX_AHEAD, Layout
-from stream_knn.records.paths import lookup
-from stream_knn.records.tombstones import KeyReader
-from stream_knn.records.values import Column, Faults
+from stream_knn.records.serde.tombstones import KeyReader
 
 __all__ = ["Decoded", "MessageReader", "RegistryUnavailable", "Rejected", "decoder", "encoder"]
 
@@ -55,7 +56,7 @@ class Decoded(NamedTuple):
 
 class MessageReader:
     def __init__(self, config: Config) -> None:
-        self._config, self._layout, self._filters = config, Layout(config), Filters(config)
+        self._config, self._layout, self._filters = config, RecordSchema(config), Filters(config)
         self._changes = config.kafka.envelope == "debezium"
         self._id_field = self._layout.readings[ID].field
         self._fields = [*self._layout.fields, *self._filters.fields]

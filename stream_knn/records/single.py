@@ -7,9 +7,10 @@ from math import hypot
 from struct import Struct
 from typing import Any, Final
 
-from stream_knn.batch import MAX_MAGNITUDE, Array
+from stream_knn.arrays import Array
+from stream_knn.batch import MAX_MAGNITUDE
+from stream_knn.records.coercion import UNREADABLE, Coercer, Id, Number, Text
 from stream_knn.records.paths import lookup
-from stream_knn.records.values import UNREADABLE, Id, Number, Rule, Text
 
 Direct = list[tuple[int | slice, int]]
 """Columns of values, each with the position of the reading that goes there as it is."""
@@ -17,7 +18,7 @@ Direct = list[tuple[int | slice, int]]
 _NAMES_KEPT: Final = 1024  # for each field; more than most have
 
 
-def quick_one(rule: Rule) -> Callable[[Any], Any]:
+def quick_one(rule: Coercer) -> Callable[[Any], Any]:
     """`rule.one`. Classes, keys and categories repeat, so each is worked out once."""
     repeats = isinstance(rule, Text) and not isinstance(rule, Id)
     return lru_cache(_NAMES_KEPT, typed=True)(rule.one) if repeats else rule.one

@@ -9,14 +9,14 @@ import numpy as np
 from stream_knn.batch import OUTCOME, SAMPLE, Batch
 from stream_knn.errors import RecordError, UserError
 from stream_knn.records.batches import is_blank
-from stream_knn.records.layout import Layout
+from stream_knn.records.coercion import Column
+from stream_knn.records.files.rejections import Rejections
 from stream_knn.records.paths import locate, lookup, no_column
-from stream_knn.records.rejections import Rejections
+from stream_knn.records.schema import RecordSchema
 from stream_knn.records.times import Calendar, Time, find_day_order
-from stream_knn.records.values import Column
 
 
-def table_batch(layout: Layout, table: Any, role: int) -> Batch:
+def table_batch(layout: RecordSchema, table: Any, role: int) -> Batch:
     """A table's rows as queries or samples. Raises RecordError if any of them cannot be used.
 
     Samples with no target get the role SKIP and, with the join on, those with no features OUTCOME.
@@ -38,7 +38,7 @@ def table_batch(layout: Layout, table: Any, role: int) -> Batch:
         raise RecordError(layout.no_label)
     if layout.time.day_first is None:
         day_first = find_day_order([columns], layout.fields_read_by(Time, Calendar))
-        layout = layout if day_first is None else Layout(layout.config, day_first)
+        layout = layout if day_first is None else RecordSchema(layout.config, day_first)
     batch, faults = layout.convert(columns, roles, time.time())
     layout.skip_unlabeled(batch, faults)
     if faults:

@@ -11,9 +11,9 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
 from stream_knn.errors import ConfigError, UserError
-from stream_knn.records.values import UNREADABLE, Column, Rule, as_floats, as_list, show
+from stream_knn.records.coercion import UNREADABLE, Coercer, Column, as_floats, as_list, show
 
 DAY: Final = 86400.0
 _EPOCH: Final = datetime(1970, 1, 1)
@@ -48,7 +48,7 @@ _SPELLED: Final = re.compile(
 _EITHER_ORDER: Final = re.compile(r"\s*(\d\d?)[-/ ](\d\d?)[-/ ]\d\d")
 
 
-class Time(Rule):
+class Time(Coercer):
     """`formats` are `fields.time_formats`. `day_first` is what a whole file has shown, if any."""
 
     def __init__(self, formats: Sequence[str] = (), day_first: bool | None = None) -> None:
@@ -179,7 +179,7 @@ class Time(Rule):
         raise TypeError
 
 
-class Calendar(Rule):
+class Calendar(Coercer):
     """The hour of day (0 to 24) or the weekday (Monday is 0) of a time, in a zone."""
 
     def __init__(self, time: Time, kind: str, zone: str | None) -> None:

@@ -9,7 +9,7 @@ from stream_knn import UserError
 from stream_knn.backtest import timeline, truth
 from stream_knn.backtest.risks import Risks
 from stream_knn.batch import SAMPLE, Batch
-from stream_knn.records.sorting import Sorter
+from stream_knn.records.files.external_sort import Sorter
 from tests.records.helpers import PARCELS, backtest, configure, parcels, write_csv, write_jsonl
 
 RECORDS = parcels(1000)

@@ -5,8 +5,8 @@ import pytest
 
 from stream_knn.batch import ASK, FORGET, HOLD, OUTCOME, QUERY, SAMPLE
 from stream_knn.engine import Engine
-from stream_knn.index import choice
-from stream_knn.snapshot import read_snapshot, write_snapshot
+from stream_knn.index import auto
+from stream_knn.state.snapshot import read_snapshot, write_snapshot
 from tests.streams import EVERY_KIND, configure, events, every_kind, in_pieces
 
 TARGETS = {"y": "class", "amount": "number", "late": "deadline"}
@@ -26,7 +26,7 @@ CASES = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def cells_for_small_windows(monkeypatch):
-    monkeypatch.setattr(choice, "CELLS_MARGIN", 1.5)
+    monkeypatch.setattr(auto, "CELLS_MARGIN", 1.5)
 
 
 def stream(settings, forgets=True, items=9000):

@@ -5,7 +5,7 @@ import pytest
 
 from stream_knn.batch import ASK, FORGET, OUTCOME, QUERY, SAMPLE, Batch, Transit
 from stream_knn.engine import Engine
-from stream_knn.index.table import hash_ids
+from stream_knn.jit.hashmap import hash_ids
 from tests.streams import configure, events, queries, samples
 
 MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0

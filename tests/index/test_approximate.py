@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from stream_knn.batch import FORGET, category_code
-from stream_knn.engine import Engine, learner
-from stream_knn.index import cells, graph
-from stream_knn.index.audits import MAX_BREADTH, MIN_BREADTH, Audits
+from stream_knn.engine import Engine
+from stream_knn.engine.learner import learner
+from stream_knn.index.ann import hnsw
+from stream_knn.index.ann.cells import backend
+from stream_knn.index.ann.recall import MAX_BREADTH, MIN_BREADTH, RecallController
 from tests.streams import (
     EVERY_KIND,
     configure,
@@ -105,8 +107,10 @@ def test_cells_hold_recall_through_a_shift_to_near_copies(centers, noise):
 @pytest.mark.parametrize("is_known", [True, False])
 def test_an_open_graph_goes_on_after_a_restart_as_it_would_have(is_known, monkeypatch):
     """It is saved where hnswlib's random generator is the known one, and otherwise built again."""
-    monkeypatch.setattr(graph, "_MULTIPLIER", graph._MULTIPLIER if is_known else 3)
-    monkeypatch.setattr(graph.Graph, "resumes", staticmethod(graph.Graph.resumes.__wrapped__))
+    monkeypatch.setattr(hnsw, "_MULTIPLIER", hnsw._MULTIPLIER if is_known else 3)
+    monkeypatch.setattr(
+        hnsw.HnswBackend, "resumes", staticmethod(hnsw.HnswBackend.resumes.__wrapped__)
+    )
     config = configure(VECTOR, window=8000, adaptive=False, scale="none", index="hnsw")
     points = np.random.default_rng(3).normal(size=(3500, 48))
     points[2000:2100] = points[:100]
@@ -114,8 +118,8 @@ def test_an_open_graph_goes_on_after_a_restart_as_it_would_have(is_known, monkey
     engine.process(samples(config, points[:1500], np.zeros(1500), prefix="old"))
     state = engine.state()
     (saved,) = state["learners"][0]["graphs"]["generations"]
-    assert ("nodes" in saved) == graph.Graph.resumes()
-    assert graph.Graph.resumes() == is_known or sys.platform != "linux"
+    assert ("nodes" in saved) == hnsw.HnswBackend.resumes()
+    assert hnsw.HnswBackend.resumes() == is_known or sys.platform != "linux"
     links = []
     for each in (engine, Engine.from_state(config, state)):
         each.process(samples(config, points[1500:], np.zeros(2000)))
@@ -125,7 +129,7 @@ def test_an_open_graph_goes_on_after_a_restart_as_it_would_have(is_known, monkey
 
 
 def test_a_widened_search_narrows_again_once_it_stops_missing():
-    audits = Audits()
+    audits = RecallController()
     for _ in range(5):
         audits.note(0, 10, 0.99)
     assert audits.breadth == MAX_BREADTH
@@ -136,7 +140,7 @@ def test_a_widened_search_narrows_again_once_it_stops_missing():
 
 def test_audits_widen_a_search_that_falls_short(kind, monkeypatch):
     """Independent dimensions are the hardest case for a graph. Cells need a handicap."""
-    monkeypatch.setattr(cells, "REACH", cells.REACH / 40)
+    monkeypatch.setattr(backend, "REACH", backend.REACH / 40)
     points = np.random.default_rng(1).normal(size=(16_000, 48))
     config, exact_config = (
         configure(VECTOR, window=30_000, adaptive=False, k=10, index=index)

@@ -5,7 +5,7 @@ import pytest
 
 from stream_knn.batch import category_code
 from stream_knn.engine import Engine
-from stream_knn.index import slabs
+from stream_knn.index.exact import tiling
 from tests.streams import EVERY_KIND, ask, configure, every_kind, prequential, queries, samples
 
 
@@ -70,7 +70,7 @@ def test_long_vectors_are_read_in_slabs_with_the_same_result(adaptive, monkeypat
         held = np.arange(max(row - 3000, 0), row)[::-1]
         nearest = held[np.argsort(np.abs(points[held] - points[row]).sum(axis=1), kind="stable")]
         assert got[row].neighbors.ids == list(map(str, nearest[: config.model.listed]))
-    monkeypatch.setattr(slabs, "_MIN_PROBES", 10**9)
+    monkeypatch.setattr(tiling, "_MIN_PROBES", 10**9)
     assert Engine(config).process(stream).to_list() == got
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from stream_knn.batch import FORGET, QUERY, SAMPLE
 from stream_knn.engine import Engine
-from stream_knn.index.exact import ExactIndex
-from stream_knn.index.probes import FROM, OWN, TICK, UNTIL, distance_to
-from stream_knn.index.window import DIED
+from stream_knn.index.exact.index import ExactIndex
+from stream_knn.index.search_batch import FROM, OWN, TICK, UNTIL, distance_to
+from stream_knn.window import DIED
 from tests.streams import EVERY_KIND, configure, events, every_kind
 
 ROWS, WINDOW = 14_000, 9000

@@ -15,7 +15,7 @@ from stream_knn.kafka import limits
 from stream_knn.kafka.limits import size_of
 from stream_knn.kafka.publisher import Publisher
 from stream_knn.kafka.replies import Replies
-from stream_knn.records.codecs import encoder
+from stream_knn.records.serde.codecs import encoder
 from tests.kafka.configs import LINE, ids, queries, samples
 from tests.records.helpers import configure
 from tests.records.registry import Registry

@@ -9,7 +9,7 @@ from aiokafka import TopicPartition
 
 from stream_knn.kafka.feed import Cursor
 from stream_knn.kafka.offsets import Offsets
-from stream_knn.snapshot import read_snapshot, write_snapshot
+from stream_knn.state.snapshot import read_snapshot, write_snapshot
 from tests.brokers.client import Client
 from tests.kafka.configs import JOINED, KEYED, LINE, ids, queries
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stream_knn.errors import ConfigError, UserError
-from stream_knn.state_folder import WHOLE_MODEL, Slot
+from stream_knn.state.directory import WHOLE_MODEL, SnapshotFiles
 from tests.brokers.service import command
 from tests.kafka.configs import JOINED, LINE, START, ids, queries, samples, window, window_once
 from tests.kafka.orders import DAY, ORDERS, outcomes_of, queries_of, synthetic_orders, write_csv
@@ -27,7 +27,7 @@ def test_a_worker_killed_at_random_gives_the_predictions_of_one_never_killed(ser
         orders, chance = service(ORDERS | {"model": {"index": index}}), random.Random(index)
         orders.send("outcomes", outcomes_of(rows))
         orders.send("queries", queries_of(rows))
-        topic, slot = orders.topics.queries, Slot(orders.state, WHOLE_MODEL)
+        topic, slot = orders.topics.queries, SnapshotFiles(orders.state, WHOLE_MODEL)
         predictions = orders.client.reader(orders.topics.predictions, None)
 
         def first_answers():

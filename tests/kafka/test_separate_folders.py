@@ -6,7 +6,7 @@ import pytest
 
 from stream_knn.errors import UserError
 from stream_knn.kafka import worker
-from stream_knn.snapshot import read_snapshot, write_snapshot
+from stream_knn.state.snapshot import read_snapshot, write_snapshot
 from tests.brokers.fleet import Fleet
 from tests.brokers.service import command
 from tests.kafka.configs import KEYED, START, ids, window

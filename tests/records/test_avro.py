@@ -9,8 +9,8 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerialize
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from stream_knn import Model
+from stream_knn.records.files.outbox import Outbox
 from stream_knn.records.messages import RegistryUnavailable, decoder, encoder
-from stream_knn.records.sending import Outbox
 from tests.records.helpers import PLAIN, configure, read, write_csv
 from tests.records.registry import Registry
 

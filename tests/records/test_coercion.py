@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, Batch
 from stream_knn.errors import ConfigError
 from stream_knn.records.batches import columns_of
+from stream_knn.records.coercion import Category, Id, Number, Text, Vector
 from stream_knn.records.filters import SKIP
-from stream_knn.records.layout import Layout
+from stream_knn.records.schema import RecordSchema
 from stream_knn.records.times import Calendar, Time
-from stream_knn.records.values import Category, Id, Number, Text, Vector
 from tests.records.helpers import NOW, configure, seconds
 
 NOON = seconds("2024-01-31T12:30:00")
@@ -151,7 +151,11 @@ GOOD |= {"time": "2024-01-01", "due_time": "2024-01-02", "label_time": "2024-01-
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(changes=st.dictionaries(st.sampled_from(list(GOOD)), VALUES, max_size=2))
 def test_a_single_record_reads_as_a_row_of_columns(changes):
-    layout, record, single = Layout(EVERYTHING), GOOD | changes, Batch.blank(EVERYTHING, 1, SAMPLE)
+    layout, record, single = (
+        RecordSchema(EVERYTHING),
+        GOOD | changes,
+        Batch.blank(EVERYTHING, 1, SAMPLE),
+    )
     columns = {field: [value] for field, value in record.items()}
     batch, faults = layout.convert(columns, np.full(1, SAMPLE, np.uint8), NOW)
     assert layout.convert_one(record, SAMPLE, NOW, single, 0) == faults.get(0)
@@ -173,7 +177,7 @@ TIMELESS = configure(
     absent=st.sets(st.sampled_from(["time", "label_time"])),
 )
 def test_a_few_messages_read_as_many_do(config, roles, changes, absent):
-    layout, roles, stamps = Layout(config), np.array(roles, np.uint8), NOW - np.arange(2)
+    layout, roles, stamps = RecordSchema(config), np.array(roles, np.uint8), NOW - np.arange(2)
     columns = {
         field: [GOOD[field], changes.get(field, GOOD[field])] for field in GOOD.keys() - absent
     }

@@ -7,8 +7,8 @@ import pytest
 
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE
 from stream_knn.records.files import streams
+from stream_knn.records.files.outbox import Outbox
 from stream_knn.records.files.reader import FileReader
-from stream_knn.records.sending import Outbox
 from tests.records.helpers import backtest, configure, read, seconds, write_jsonl
 from tests.records.test_debezium import COLUMNS, ROW, WHEN, changes, event
 

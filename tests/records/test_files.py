@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 from stream_knn import UserError
 from stream_knn.records.files import delimited
-from stream_knn.records.sorting import Sorter
+from stream_knn.records.files.external_sort import Sorter
 from tests.records.helpers import PARCELS, backtest, configure, parcels, write_csv, write_jsonl
 
 CONFIG = configure(PARCELS)

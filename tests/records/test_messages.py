@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, category_code
-from stream_knn.records.codecs import MAX_MESSAGE_BYTES
+from stream_knn.records.serde.codecs import MAX_MESSAGE_BYTES
 from tests.records.helpers import NOW, configure, read, seconds
 
 FORMATS = ["msgpack", "json"]

@@ -1,7 +1,7 @@
 import pytest
 
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE
-from stream_knn.records.sending import Outbox
+from stream_knn.records.files.outbox import Outbox
 from tests.records.helpers import PARCELS, configure, parcels, read, seconds, write_csv
 
 

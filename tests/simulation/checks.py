@@ -13,8 +13,8 @@ from aiokafka import TopicPartition
 
 from stream_knn.batch import OUTCOME, SAMPLE
 from stream_knn.engine.events import ID, MOMENT, ROLE
-from stream_knn.engine.join import Join
-from stream_knn.index.table import hash_ids
+from stream_knn.engine.join.join import Join
+from stream_knn.jit.hashmap import hash_ids
 from tests.simulation.driver import Driver
 from tests.simulation.scenario import DAY, draw
 

@@ -14,14 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
 from stream_knn.errors import UserError
+from stream_knn.records.coercion import Faults, show
 from stream_knn.records.files.header import find_header
 from stream_knn.records.files.numerals import Numerals
 from stream_knn.records.files.source import CHUNK_BYTES, Chunk, open_bytes, reading
 from stream_knn.records.paths import locate
 from stream_knn.records.tables import to_column
-from stream_knn.records.values import Faults, show
 
 # Enough for a few rows of the widest vectors.
 _SAMPLE_BYTES: Final = 1 << 19

@@ -8,7 +8,7 @@ from typing import Any, Final
 import pyarrow as pa
 from pyarrow import parquet
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
 from stream_knn.records.files.source import CHUNK_BYTES, Chunk, reading
 from stream_knn.records.paths import locate
 from stream_knn.records.tables import table_columns

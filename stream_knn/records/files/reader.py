@@ -7,21 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, Array, Batch
+from stream_knn.arrays import Array
+from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, Batch
 from stream_knn.config import Config
 from stream_knn.errors import UserError
-from stream_knn.records import debezium
 from stream_knn.records.batches import name_unnamed
+from stream_knn.records.coercion import Faults, Number, Text, Vector
 from stream_knn.records.files.delimited import Delimited
 from stream_knn.records.files.parquet import Parquet
+from stream_knn.records.files.rejections import Rejections
 from stream_knn.records.files.source import Chunk, Source, kind_of
 from stream_knn.records.files.streams import Stream
 from stream_knn.records.filters import ITEM, SKIP, Filters
-from stream_knn.records.layout import ID, LABEL_TIME, TIME, Layout
 from stream_knn.records.paths import no_column
-from stream_knn.records.rejections import Rejections
+from stream_knn.records.schema import ID, LABEL_TIME, TIME, RecordSchema
+from stream_knn.records.serde import debezium
 from stream_knn.records.times import Calendar, Time, find_day_order
-from stream_knn.records.values import Faults, Number, Text, Vector
 
 
 class Part(NamedTuple):
@@ -51,7 +52,7 @@ class FileReader:
     def __init__(self, config: Config, path: Path, role: int = ITEM) -> None:
         self.path, self.role, self.config = path, role, config
         self.rows, self.skipped, self.rejections = 0, 0, Rejections()
-        self.layout, self.filters = Layout(config), Filters(config)
+        self.layout, self.filters = RecordSchema(config), Filters(config)
         self.itemized = config.when.outcome is None and config.when.sample is None
         self._changes = config.kafka.envelope == "debezium"
         readings = [each for each in self.layout.readings if role in each.used]
@@ -70,7 +71,7 @@ class FileReader:
         times = self.layout.fields_read_by(Time, Calendar) & self.fields
         if times and self.layout.time.day_first is None:
             parts = (chunk.columns for chunk in self._source.chunks(times))
-            self.layout = Layout(config, find_day_order(parts, times))
+            self.layout = RecordSchema(config, find_day_order(parts, times))
 
     def _needed_defaults(self) -> list[str]:
         """The fields with default names that this config cannot do without."""

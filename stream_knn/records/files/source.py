@@ -8,9 +8,9 @@ from typing import IO, Any, Final, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
 from stream_knn.errors import UserError
-from stream_knn.records.values import Column, Faults
+from stream_knn.records.coercion import Column, Faults
 
 # How much of a file is read at a time. It bounds a row of a CSV file too.
 CHUNK_BYTES: Final = 4 << 20

@@ -9,13 +9,13 @@ from typing import Any, Final
 
 import msgpack
 
-from stream_knn.batch import Array
+from stream_knn.arrays import Array
 from stream_knn.errors import UserError
-from stream_knn.records import connect, debezium
-from stream_knn.records.codecs import MAX_MESSAGE_BYTES, as_record, decode_json, decode_record
+from stream_knn.records.coercion import Column, Faults
 from stream_knn.records.files.source import CHUNK_BYTES, Chunk, kind_of, open_bytes, reading
 from stream_knn.records.paths import leaves, lookup
-from stream_knn.records.values import Column, Faults
+from stream_knn.records.serde import connect, debezium
+from stream_knn.records.serde.codecs import MAX_MESSAGE_BYTES, as_record, decode_json, decode_record
 
 Record = dict[str, Any]
 _Entry = tuple[Record | ValueError | None, int]

@@ -1,0 +1,1 @@
+"""From neighbors to predictions: textbook kNN, and the adaptive model."""

@@ -1,0 +1,118 @@
+"""Keeps a number's outlying labels from swaying the votes of their neighbors.
+
+Each function changes `labels` [horizons, k] in place. Its rows are nearest first, with NaN for no
+label, and the last is the whole window's.
+"""
+
+from typing import Final
+
+import numpy as np
+
+from stream_knn.arrays import Array
+from stream_knn.engine.estimators.adaptive.checkpoints import NOW, History
+from stream_knn.engine.estimators.adaptive.state import BASE_RATE, SEEN, SPREAD
+from stream_knn.engine.estimators.decision import LAST_SPIKE, LEVEL_SINCE, SPIKE, Record
+from stream_knn.engine.estimators.level import WILD
+from stream_knn.jit.compile import helper, inline
+
+# So few labels of a kind may be mistakes. More, if they are most of a horizon, are a change.
+FEW: Final = 2
+# A label is a lone extreme this many spreads beyond all the other neighbors'.
+LONE: Final = 3.0
+
+
+@helper
+def tame(labels: Array, seqs: Array, history: History, slot: int, record: Record) -> bool:
+    """Drop wild labels and pull in lone extremes.
+
+    Returns whether the nearest labels are wild, as in a small pocket of very large ones.
+    """
+    mean = history.beliefs[NOW, BASE_RATE, 0]
+    spread = max(history.losses[NOW, SPREAD], record.figures[SPIKE])
+    if record.figures[LEVEL_SINCE] > 0:
+        _mute_old_level(labels, seqs, int(record.figures[LEVEL_SINCE]), mean, WILD * spread)
+    is_pocket = False
+    if history.losses[NOW, SEEN]:
+        _drop_beyond(labels, mean, WILD * spread)
+        is_pocket = _count_nearest(labels[-1], mean, WILD * spread) >= FEW
+    if record.figures[LAST_SPIKE]:
+        _drop_spikes(labels)
+    _trim_extremes(labels, history.losses[slot, SPREAD] or spread)
+    return is_pocket
+
+
+@helper
+def _mute_old_level(labels: Array, seqs: Array, since: int, center: float, limit: float) -> None:
+    """Wild labels from before the level changed say nothing, however many or near they are."""
+    for horizon in range(len(labels)):
+        for place in range(labels.shape[1]):
+            if seqs[horizon, place] < since and abs(labels[horizon, place] - center) > limit:
+                labels[horizon, place] = center
+
+
+@inline
+def _count(row: Array, center: float, limit: float) -> tuple[int, int]:
+    """The labels in a row, and those further than `limit` from `center`."""
+    count = odd = 0
+    for label in row:
+        count += label == label
+        odd += abs(label - center) > limit
+    return count, odd
+
+
+@inline
+def _count_nearest(row: Array, center: float, limit: float) -> int:
+    """The labels further than `limit` from `center` that a row begins with."""
+    nearest = 0
+    for label in row:
+        if abs(label - center) <= limit:
+            break
+        nearest += label == label
+    return nearest
+
+
+@helper
+def _drop_beyond(labels: Array, center: float, limit: float) -> None:
+    """Leave out the labels further than `limit` from `center`, where they are a minority.
+
+    They stay if they are the nearest, in their horizon and in the whole window, or all there is.
+    """
+    nearest = _count_nearest(labels[-1], center, limit)
+    if nearest and nearest == _count(labels[-1], center, limit)[0]:
+        return
+    for horizon in range(len(labels)):
+        row = labels[horizon]
+        count, odd = _count(row, center, limit)
+        are_nearest = nearest >= FEW and _count_nearest(row, center, limit) >= FEW
+        if 0 < odd <= max(FEW, count // 2) and not are_nearest:
+            for place in range(len(row)):
+                row[place] = np.nan if abs(row[place] - center) > limit else row[place]
+
+
+@helper
+def _drop_spikes(labels: Array) -> None:
+    """Where the whole window's neighbors are equal but for a few, leave out all that differ."""
+    usual, lead = np.nan, 0
+    for label in labels[-1]:  # Boyer and Moore's majority vote
+        if label == label:
+            usual = usual if lead else label
+            lead += 1 if label == usual else -1
+    count, odd = _count(labels[-1], usual, 0.0)
+    if odd <= FEW < count - odd:
+        _drop_beyond(labels, usual, 0.0)
+
+
+@helper
+def _trim_extremes(labels: Array, spread: float) -> None:
+    """In each horizon, pull a lone extreme number in toward the next, so that it sways no mean."""
+    for horizon in range(len(labels)):
+        row = labels[horizon]
+        highest, high, lowest, low = -np.inf, -np.inf, np.inf, np.inf
+        for label in row:
+            if label == label:
+                highest, high = max(highest, label), max(high, min(highest, label))
+                lowest, low = min(lowest, label), min(low, max(lowest, label))
+        if low <= high and max(highest - high, low - lowest) > LONE * spread > 0:
+            for place in range(len(row)):
+                if row[place] == row[place]:
+                    row[place] = min(max(row[place], low - LONE * spread), high + LONE * spread)

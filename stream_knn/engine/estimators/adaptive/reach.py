@@ -1,0 +1,39 @@
+"""Keeps a number's value within reach of its own neighbors' labels."""
+
+from typing import Final
+
+from stream_knn.arrays import Array
+from stream_knn.engine.estimators.conformal import confine
+from stream_knn.jit.compile import helper, inline
+
+# Neighbors lie close together if the usual error is over this many times their mean deviation.
+_CLOSE: Final = 2.0
+
+
+@helper
+def reach_of(nearest: Array, median: float, agile_vote: float, error: float) -> tuple[float, float]:
+    """The bounds that the whole window's nearest labels and the agile vote set a value.
+
+    The blend errs by about the usual `error` on every item, which would swamp the smallest. So the
+    bounds close in on the labels' median where those lie much closer together than that.
+    """
+    lowest = highest = median
+    deviation, count = 0.0, 0
+    for label in nearest:
+        if label == label:
+            lowest, highest = min(lowest, label), max(highest, label)
+            deviation += abs(label - median)
+            count += 1
+    room = min(_CLOSE * deviation / count / error, 1.0) if error else 1.0
+    lowest = min(median - room * (median - lowest), agile_vote)
+    highest = max(median + room * (highest - median), agile_vote)
+    margin = room * (highest - lowest) / 2
+    below = min(margin, room * lowest / 2) if lowest > 0 else margin
+    return lowest - below, highest + margin
+
+
+@inline
+def draw_back(value: float, median: float, reach: tuple[float, float]) -> float:
+    """The further a value lies past its reach, the nearer it comes to the median within it."""
+    room = confine(value, reach) - median
+    return value if reach[0] <= value <= reach[1] else median + room * (room / (value - median))

@@ -1,0 +1,1 @@
+"""The join of queries with their outcomes."""

@@ -1,0 +1,1 @@
+"""One model for each value of `fields.key`."""

@@ -1,0 +1,1 @@
+"""One model: its window, and the searches that each event calls for."""

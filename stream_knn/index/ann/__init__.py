@@ -1,0 +1,1 @@
+"""Approximate search: the window as generations of HNSW graphs, or of cells."""

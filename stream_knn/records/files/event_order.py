@@ -1,0 +1,51 @@
+"""The order in which a file's events happened, as keys for `Sorter`."""
+
+from typing import Final
+
+import numpy as np
+
+from stream_knn.arrays import Array
+from stream_knn.batch import FORGET, QUERY, Batch
+
+# More than twice the rows of any file, and small enough to stay exact in a float.
+_RANK: Final = 2.0**48
+_FORGET_RANK: Final = 2
+
+
+class EventOrder:
+    """Gives sort keys to the parts of one file, in turn. Without `timed`, that is file order.
+
+    At equal times labels come first, then queries, then forgets, each in file order. A label with
+    no time of its own follows its row's query directly. A forget with no time, such as a delete,
+    keeps its position: it follows every row above it, and precedes the rows of its id below it.
+    """
+
+    def __init__(self, timed: bool) -> None:
+        self._timed = timed
+        self._latest = -np.inf
+        self._deleted_at: dict[str, float] = {}
+
+    def keys(self, batch: Batch, rows: Array) -> Array:
+        """Sort keys for events that come from these rows of the file, which follow the last."""
+        asks, forgets = batch.roles == QUERY, batch.roles == FORGET
+        keys = np.zeros(len(batch), np.complex128)
+        keys.imag = 2 * rows + ~asks
+        if self._timed and len(batch):
+            dated = ~asks & ~np.isnan(batch.label_time)
+            times = np.where(dated, batch.label_time, batch.time)
+            ranks = np.where(forgets, _FORGET_RANK, ~dated)
+            self._place_deletes(batch.ids, forgets & np.isnan(times), times, ranks)
+            keys.real = times
+            keys.imag += _RANK * ranks
+        return keys
+
+    def _place_deletes(self, ids: Array, deletes: Array, times: Array, ranks: Array) -> None:
+        latest = np.fmax(np.fmax.accumulate(times), self._latest)
+        self._latest = latest[-1]
+        if not (self._deleted_at or deletes.any()):
+            return
+        for at, (id, is_delete) in enumerate(zip(ids.tolist(), deletes.tolist(), strict=True)):
+            if is_delete:
+                self._deleted_at[id] = times[at] = latest[at]
+            elif id in self._deleted_at and times[at] <= self._deleted_at[id]:
+                times[at], ranks[at] = self._deleted_at[id], _FORGET_RANK

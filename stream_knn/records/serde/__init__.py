@@ -1,0 +1,1 @@
+"""Message formats: bytes to records, and back."""

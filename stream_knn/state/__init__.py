@@ -1,0 +1,1 @@
+"""Saved state: the snapshot format, its migrations, and the folder that holds it."""
