@@ -78,6 +78,13 @@ class Feature(Column, kw_only=True):
                 ) from None
 
     @property
+    def geometry(self) -> Literal["number", "cyclic", "category", "location", "vector"]:
+        """How the engine stores this feature and compares two of its values."""
+        if self.kind == "duration":
+            return "number"
+        return "cyclic" if self.kind == "hour" or self.kind == "weekday" else self.kind
+
+    @property
     def width(self) -> int:
         """The number of columns that this feature takes in `Batch.values`."""
         return 2 if self.kind == "location" else self.size or 1
