@@ -10,7 +10,7 @@ from pyarrow import csv
 
 from stream_knn.batch import QUERY, SAMPLE
 from stream_knn.config import load_config
-from stream_knn.index import search_batch
+from stream_knn.jit import threads
 from tests.streams import events
 
 DRIFT = (
@@ -78,11 +78,11 @@ def drift_arrays(data, name):
 
 @contextmanager
 def one_core():
-    before, search_batch.THREADS = search_batch.THREADS, 1
+    before, threads.THREADS = threads.THREADS, 1
     try:
         yield
     finally:
-        search_batch.THREADS = before
+        threads.THREADS = before
 
 
 def cpu_time(work):

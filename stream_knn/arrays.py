@@ -29,6 +29,13 @@ def aligned_copy(array: Array) -> Array:
     return copy
 
 
+def grown(array: Array, shape: tuple[int, ...]) -> Array:
+    """A copy that is padded to `shape` with zeros."""
+    larger = np.zeros(shape, array.dtype)
+    larger[tuple(map(slice, array.shape))] = array
+    return larger
+
+
 def slide(column: Array, start: int, stop: int, needed: int) -> Array:
     """Move `column[start:stop]` to the front of an array with comfortably over `needed` rows."""
     if not needed + needed // 16 <= len(column) <= 4 * needed:

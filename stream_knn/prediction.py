@@ -11,6 +11,7 @@ from msgspec import UNSET, UnsetType
 from stream_knn.arrays import Array
 from stream_knn.batch import Rejection
 from stream_knn.gc_pause import gc_paused
+from stream_knn.structs import Struct, Structs
 
 # Columns of `Predictions.flags`. One for each feature follows, set to MISSING or UNSEEN.
 TOO_FEW: Final = 0
@@ -19,19 +20,9 @@ FEATURE_FLAGS: Final = 2
 MISSING: Final = 1
 UNSEEN: Final = 2
 
-# Columns of `Predictions.counts`.
-FOUND: Final = 0
-SIZE: Final = 1
-LEARNED: Final = 2
-HORIZON: Final = 3
-CLASS_LIST: Final = 4  # which of `TargetColumns.classes` the answer uses
-
-# Columns of a number target's figures. A class target's are the slot of its answer, and then
-# for each slot its probability and the neighbors' own vote.
-VALUE: Final = 0
-LOWER: Final = 1
-UPPER: Final = 2
-VOTE: Final = 3
+# Planes of `TargetColumns.shares`.
+PROBABILITIES: Final = 0
+VOTES: Final = 1  # only in adaptive mode
 
 # About this many predictions have the lists and dicts that set off a garbage collection.
 _COLLECTED_AFTER: Final = 100
@@ -80,6 +71,26 @@ class Prediction(msgspec.Struct, gc=False):
         return plain
 
 
+class Answer(Struct):
+    """One prediction for one target. NaN stands for none."""
+
+    value: float
+    """The number, or the slot of the class. The other fields are for a number only."""
+    lower: float
+    upper: float
+    vote: float
+
+
+class PredictionCounts(Struct):
+    found: int
+    """The neighbors that were found."""
+    size: int
+    learned: int
+    horizon: int
+    class_list: int
+    """Which of `TargetColumns.classes` its answers use."""
+
+
 class ClassNames:
     """The class in each slot of one model's target, at one moment; None in a free slot."""
 
@@ -102,23 +113,24 @@ class TargetColumns:
     """None for a number target."""
     class_lists: Array
     """int64 [n]: each answer's position in `classes`."""
-    figures: Array
-    """float64 [n, ...]"""
+    answers: Structs[Answer]
+    shares: Array
+    """float64 [n, 1 or 2, slots]; NaN for a class that was not yet learned."""
     neighbor_labels: Array
     """[n, listed]: float64 numbers, or int64 slots with -1 for none."""
 
     @property
     def value(self) -> Array:
         """[n]: the number, or the slot of the answer."""
-        return self.figures[:, VALUE]
+        return np.asarray(self.answers["value"])
 
     @property
     def interval(self) -> Array:
         """[n, 2], for a number target."""
-        return self.figures[:, LOWER : UPPER + 1]
+        return np.column_stack([self.answers["lower"], self.answers["upper"]])
 
     def take(self, rows: slice) -> "TargetColumns":
-        columns = self.class_lists, self.figures, self.neighbor_labels
+        columns: list[Any] = [self.class_lists, self.answers, self.shares, self.neighbor_labels]
         return TargetColumns(self.classes, *(column[rows] for column in columns))
 
     def among(self, classes: Sequence[str]) -> tuple[Array, Array]:
@@ -127,7 +139,7 @@ class TargetColumns:
         The position is -1 for another class or none. A class that the model lacks has 0.
         """
         positions = {name: at for at, name in enumerate(classes)}
-        shares, lists = self.figures[:, 1::2], self.classes or []
+        shares, lists = self.shares[:, PROBABILITIES], self.classes or []
         places = np.full((len(lists), shares.shape[1] + 1), -1)
         for row, names in zip(places, lists, strict=True):
             row[: len(names.slots)] = [positions.get(name or "", -1) for name in names.slots]
@@ -153,7 +165,7 @@ class TargetColumns:
     def estimates(self, adaptive: bool) -> list[Estimate]:
         estimates, classes = [], self.classes
         if classes is None:
-            for value, lower, upper, vote in self.figures.tolist():
+            for value, lower, upper, vote in self.answers.tolist():
                 estimates.append(
                     Estimate(
                         value if value == value else None,
@@ -163,14 +175,15 @@ class TargetColumns:
                     )
                 )
             return estimates
-        for which, row in zip(self.class_lists.tolist(), self.figures.tolist(), strict=True):
-            value, slots = row[VALUE], classes[which].slots
+        lists, shares = self.class_lists.tolist(), self.shares.tolist()
+        for row, value in enumerate(self.answers["value"].tolist()):
+            slots = classes[lists[row]].slots
             estimates.append(
                 Estimate(
                     slots[int(value)] if value == value else None,
-                    _by_class(slots, row, 1),
+                    _by_class(slots, shares[row][PROBABILITIES]),
                     UNSET,
-                    _by_class(slots, row, 2) if adaptive else UNSET,
+                    _by_class(slots, shares[row][VOTES]) if adaptive else UNSET,
                 )
             )
         return estimates
@@ -185,13 +198,12 @@ class Predictions:
     ids: Array
     targets: dict[str, TargetColumns]
     neighbor_ids: Array
-    """object [n, listed]; only the first `counts[:, FOUND]` of a row are neighbors."""
+    """object [n, listed]; only the first `found` of a row are neighbors."""
     distances: Array
     support: Array
     flags: Array
     """uint8 [n, FEATURE_FLAGS + features]."""
-    counts: Array
-    """int64 [n, 5]."""
+    counts: Structs[PredictionCounts]
     features: list[str]
     adaptive: bool
     refused: list[Rejection]
@@ -263,12 +275,9 @@ class Predictions:
                 yield row, f"{kind}:{self.features[column - FEATURE_FLAGS]}"
 
 
-def _by_class(slots: tuple[str | None, ...], row: list[float], at: int) -> dict[str, float]:
-    """Every other figure from `row[at]` on, less those of classes that were not yet learned."""
-    shares = {}
-    for name in slots:
-        share = row[at]
-        if share == share and name is not None:
-            shares[name] = share
-        at += 2
-    return shares
+def _by_class(slots: tuple[str | None, ...], shares: list[float]) -> dict[str, float]:
+    by_class = {}
+    for slot, name in enumerate(slots):
+        if name is not None and (share := shares[slot]) == share:
+            by_class[name] = share
+    return by_class

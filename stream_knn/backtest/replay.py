@@ -14,7 +14,7 @@ from stream_knn.backtest.summary import Drift, JoinSummary, Summary
 from stream_knn.backtest.timeline import Events, Timeline
 from stream_knn.config import Config
 from stream_knn.engine import Engine
-from stream_knn.prediction import LEARNED, Predictions
+from stream_knn.prediction import Predictions
 
 # A model that has seen little says little about the one that will run.
 WARM_UP_SHARE: Final = 0.1
@@ -80,7 +80,7 @@ class _Refusals:
 def _drift(engine: Engine, predictions: Predictions, answered: int) -> list[Drift]:
     return [
         Drift(
-            answered + int(np.count_nonzero(predictions.counts[:, LEARNED] < event.learned)),
+            answered + int(np.count_nonzero(predictions.counts["learned"] < event.learned)),
             event.time if event.time is not None and np.isfinite(event.time) else None,
             event.key,
             int(event.horizon),

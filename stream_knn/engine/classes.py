@@ -11,19 +11,26 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.batch import category_code
 from stream_knn.config import Target
-from stream_knn.index.search_batch import NONE
+from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import inline
 from stream_knn.prediction import ClassNames
+from stream_knn.structs import Struct
 from stream_knn.window import ALIVE
 
 MAX_CLASSES: Final = 1000
 # Adding slots copies all that was learned, so beyond this many they are added by half at a time.
 _FEW_SLOTS: Final = 16
 
-# Planes of `Classes.table`, which is int64 [3, targets, slots].
-DEBUT: Final = 0  # the tick at which the class was first learned; ALIVE for a free slot
-CODE: Final = 1  # its `category_code`; NONE for a free slot
-MEMBERS: Final = 2  # its live samples; NONE throughout for a target whose labels are not text
+
+class ClassSlot(Struct):
+    is_named: bool
+    """Whether its target's labels are text. If not, its classes are fixed and go uncounted."""
+    code: int = NONE
+    """The `category_code` of its class; NONE for a free slot."""
+    first_seen: int
+    """The version of the window at which the class was first learned; ALIVE for a free slot."""
+    members: int
+    """Its live samples."""
 
 
 def first_slots(target: Target) -> int:
@@ -44,18 +51,15 @@ class Classes:
         self._allocate()
 
     def _allocate(self) -> None:
-        """Make a table that fits `names`, with no debuts and no members."""
+        """Make a table that fits `names`, in which no class has been seen."""
         slots = max(1 if each is None else len(each.slots) for each in self.names)
-        self.table = table = np.zeros((MEMBERS + 1, len(self.names), slots), np.int64)
-        table[CODE] = NONE
-        for target, names in enumerate(self.names):
-            if names is None or not self._is_text[target]:
-                table[MEMBERS, target] = NONE
-                continue
-            table[DEBUT, target] = ALIVE
-            for slot, name in enumerate(names.slots):
-                table[CODE, target, slot] = NONE if name is None else category_code(name)
-        self.debuts = table[DEBUT]
+        self.table: Any = ClassSlot.new(len(self.names) * slots).reshape(-1, slots)
+        """`ClassSlot` [targets, slots]"""
+        for target in np.flatnonzero(self._is_text).tolist():
+            row = self.table[target]
+            row["is_named"], row["first_seen"] = True, ALIVE
+            for slot, name in enumerate(self.slots(target)):
+                row["code"][slot] = NONE if name is None else category_code(name)
 
     def slots(self, target: int) -> tuple[str | None, ...]:
         names = self.names[target]
@@ -66,7 +70,9 @@ class Classes:
         return [
             target
             for target, code in enumerate(codes.tolist())
-            if self._is_text[target] and code == code and int(code) not in self.table[CODE, target]
+            if self._is_text[target]
+            and code == code
+            and int(code) not in self.table["code"][target]
         ]
 
     def is_full(self, target: int) -> bool:
@@ -75,14 +81,14 @@ class Classes:
     def add(self, target: int, name: str) -> None:
         slot = self.slots(target).index(None)
         self._name(target, slot, name)
-        self.table[CODE, target, slot] = category_code(name)
+        self.table["code"][target, slot] = category_code(name)
 
     def take_vacated(self) -> list[tuple[int, int]]:
         """Free the slots whose classes have no sample left, and list their targets and slots."""
-        vacated = np.argwhere((self.table[MEMBERS] == 0) & (self.table[CODE] != NONE)).tolist()
+        vacated = np.argwhere((self.table["members"] == 0) & (self.table["code"] != NONE)).tolist()
         for target, slot in vacated:
             self._name(target, slot, None)
-            self.table[:, target, slot] = ALIVE, NONE, 0
+            self.table[target, slot] = ClassSlot.new(is_named=True, first_seen=ALIVE)[0]
         return [(target, slot) for target, slot in vacated]
 
     def _name(self, target: int, slot: int, name: str | None) -> None:
@@ -108,12 +114,12 @@ class Classes:
         self._allocate()
         for each in range(len(self.names)):
             kept = used if each == target else range(len(self.slots(each)))
-            self.table[:, each, : len(kept)] = old[:, each, kept]
+            self.table[each, : len(kept)] = old[each, kept]
         return former
 
     def state(self) -> dict[str, Any]:
         names = [list(self.slots(at)) if text else None for at, text in enumerate(self._is_text)]
-        return {"names": names, "debuts": self.debuts.copy()}
+        return {"names": names, "first_seen": self.table["first_seen"].copy()}
 
     def restore(self, state: dict[str, Any]) -> None:
         """The members are left to be counted."""
@@ -121,7 +127,7 @@ class Classes:
             if slots is not None:
                 self._replace(target, tuple(slots))
         self._allocate()
-        self.debuts[:] = state["debuts"]
+        self.table["first_seen"] = state["first_seen"]
 
 
 def select_slots(array: Array, former: Array) -> Array:
@@ -137,24 +143,24 @@ def find_slots(table: Array, given: Array, labels: Array) -> bool:
     """Copy an event's labels, with a slot in place of each class. False if a class has none."""
     for target in range(len(labels)):
         labels[target] = label = given[target]
-        if label == label and table[MEMBERS, target, 0] != NONE:
+        if label == label and table[target, 0].is_named:
             slot = 0
-            while slot < table.shape[2] and table[CODE, target, slot] != label:
+            while slot < table.shape[1] and table[target, slot].code != label:
                 slot += 1
-            if slot == table.shape[2]:
+            if slot == table.shape[1]:
                 return False
             labels[target] = slot
     return True
 
 
 @inline
-def count_members(table: Array, labels: Array, change: int, tick: int) -> bool:
+def count_members(table: Array, labels: Array, change: int, version: int) -> bool:
     """Count a sample in (`change` 1) or out (-1). True if that left a class with none."""
     is_vacated = False
     for target in range(len(labels)):
-        if labels[target] == labels[target] and table[MEMBERS, target, 0] != NONE:
-            slot = int(labels[target])
-            table[MEMBERS, target, slot] += change
-            table[DEBUT, target, slot] = min(table[DEBUT, target, slot], tick)
-            is_vacated |= table[MEMBERS, target, slot] == 0
+        if labels[target] == labels[target] and table[target, 0].is_named:
+            slot: ClassSlot = table[target, int(labels[target])]
+            slot.members += change
+            slot.first_seen = min(slot.first_seen, version)
+            is_vacated |= slot.members == 0
     return is_vacated

@@ -1,8 +1,8 @@
 """A clock of event time that no single record can move.
 
-It reads the lower quartile of the last `RECENT` times, so three records in four must agree that a
-time has passed. One that is stamped far ahead moves nothing, and nor does a producer whose clock is
-wrong, unless it sends most of the stream. The price is a lag of two dozen records.
+It reads the lower quartile of the last `CLOCK_MEMORY` times, so three records in four must agree
+that a time has passed. One that is stamped far ahead moves nothing, and nor does a producer whose
+clock is wrong, unless it sends most of the stream. The price is a lag of two dozen records.
 """
 
 from typing import Final
@@ -12,31 +12,30 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.jit.compile import inline, kernel
 from stream_knn.jit.order_statistics import remember
+from stream_knn.structs import Struct, Structs
 
-RECENT: Final = 32
-
-# A clock is float64: a ring of times, the same in ascending order, and these two entries.
-SEEN: Final = 2 * RECENT
-READING: Final = SEEN + 1  # minus infinity until two times have been seen
+CLOCK_MEMORY: Final = 32
 
 
-def new_clock() -> Array:
-    return np.append(np.zeros(READING), -np.inf)
+class Clock(Struct):
+    ring: Array = np.zeros(CLOCK_MEMORY)
+    ordered: Array = np.zeros(CLOCK_MEMORY)
+    seen: int
+    reading: float = -np.inf
+    """Minus infinity until two times have been seen."""
 
 
 @inline
-def advance(clock: Array, time: float) -> float:
+def advance(clock: Clock, time: float) -> float:
     """Take in a record's time, and return the reading. It falls back if the times do."""
-    seen = int(clock[SEEN])
-    remember(clock[:RECENT], clock[RECENT:SEEN], seen, time)
-    clock[SEEN] += 1
-    if seen:
-        clock[READING] = clock[RECENT + min(seen + 1, RECENT) // 4]
-    reading: float = clock[READING]
-    return reading
+    remember(clock.ring, clock.ordered, clock.seen, time)
+    clock.seen += 1
+    if clock.seen > 1:
+        clock.reading = clock.ordered[min(clock.seen, CLOCK_MEMORY) // 4]
+    return clock.reading
 
 
 @kernel
-def advance_all(clock: Array, times: Array) -> None:
+def advance_all(clocks: Structs[Clock], times: Array) -> None:
     for time in times:
-        advance(clock, time)
+        advance(clocks[0], time)

@@ -10,22 +10,23 @@ from stream_knn.batch import ASK, FORGET, QUERY, Batch, Transit
 from stream_knn.config import Config, load_config
 from stream_knn.engine.context import EngineContext
 from stream_knn.engine.erasures import Erasures, screen_all
-from stream_knn.engine.event_encoder import NEWEST, Clocks, EventEncoder
-from stream_knn.engine.events import ID, Events
-from stream_knn.engine.join import state as desk
+from stream_knn.engine.estimators.base import TargetState
+from stream_knn.engine.event_encoder import EventEncoder, StreamClocks
+from stream_knn.engine.events import Events
 from stream_knn.engine.join.join import Join
+from stream_knn.engine.join.state import JoinStatus
 from stream_knn.engine.keyed.models import KeyedModels
 from stream_knn.engine.labels import resolve_labels, target_units
-from stream_knn.engine.learner import window_state
 from stream_knn.engine.learner.learner import Learner
 from stream_knn.engine.output import OutputBuffers
 from stream_knn.engine.reconfigure import carry_over
-from stream_knn.engine.stats import DriftEvent, Quality, Stats
-from stream_knn.index.search_batch import NONE
+from stream_knn.engine.stats import Counters, DriftEvent, Quality, Stats, add_counters
+from stream_knn.index.base import Index
+from stream_knn.jit.basics import NONE
 from stream_knn.prediction import Predictions
-from stream_knn.window import LIVE
+from stream_knn.structs import assign
 
-# Erasing looks through every window, so forgotten keys are saved up to this many.
+# Erasing looks through every window, so forgotten ids are saved up to this many.
 _MAX_UNERASED = 65_536
 
 
@@ -34,18 +35,18 @@ class Engine:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._plan = EngineContext(config)
+        self._context = EngineContext(config)
         self._units = target_units(config)
         self._derives_labels = bool(self._units.any())
-        self._clocks, self._erasures = Clocks.begin(), Erasures(config.join.size)
-        self._join = Join(config, self._plan.layout) if config.joins else None
-        self._blank = Learner(self._plan)
+        self._clocks, self._erasures = StreamClocks.new(), Erasures(config.join.size)
+        self._join = Join(config, self._context.encoding) if config.joins else None
+        self._blank = Learner(self._context)
         """The one model or, with keys, the empty one that answers for a key that has none."""
-        self._keyed = KeyedModels(self._plan, self._blank) if config.fields.key else None
+        self._keyed = KeyedModels(self._context, self._blank) if config.fields.key else None
         self._learners = {0: self._blank} if self._keyed is None else self._keyed.learners
         self._unerased: list[int] = []
-        self._intakes: dict[int, EventEncoder] = {}
-        self._answers: dict[int, OutputBuffers] = {}
+        self._encoders: dict[int, EventEncoder] = {}
+        self._outputs: dict[int, OutputBuffers] = {}
         """What was lent, by its number of rows."""
 
     def process(
@@ -56,124 +57,123 @@ class Engine:
         With `lend`, the next such call may overwrite the result. That is for batches of a few
         rows, which cost less to handle than to allocate for.
         """
-        intakes = self._intakes if lend else {}
+        encoders = self._encoders if lend else {}
         roles = batch.roles.tobytes()
-        if (intake := intakes.get(len(roles))) is None:
-            intake = intakes[len(roles)] = EventEncoder(self._plan, len(roles))
-        spare, count = self._answers if lend else {}, roles.count(QUERY) + roles.count(ASK)
-        if (answers := spare.get(count)) is None:
-            answers = spare[count] = OutputBuffers(self._plan, count)
+        if (encoder := encoders.get(len(roles))) is None:
+            encoder = encoders[len(roles)] = EventEncoder(self._context, self._clocks, len(roles))
+        spare, count = self._outputs if lend else {}, roles.count(QUERY) + roles.count(ASK)
+        if (output := spare.get(count)) is None:
+            output = spare[count] = OutputBuffers(self._context, count)
         else:
-            answers.clear()
-        events, predictions = intake.events, answers.predictions
-        intake.take(batch, transit and transit.timestamps, self._clocks, predictions.rows)
+            output.clear()
+        events, predictions = encoder.events, output.predictions
+        encoder.encode(batch, transit and transit.timestamps, predictions.rows)
         predictions.ids = batch.ids[predictions.rows]
         if forgets := roles.count(FORGET):
             self._erasures.reserve(forgets)
         if self._join is not None:
-            for part in self._join.pair(events, batch, self._erasures.log, transit):
-                self._dispatch(*part, answers)
+            for part in self._join.process(events, batch, self._erasures.log, transit):
+                self._dispatch(*part, output)
         else:
             if forgets or self._erasures:
                 screen_all(self._erasures.log, events)
             if self._derives_labels:
                 resolve_labels(self._units, batch.starts, events.labels)
-            self._dispatch(events, batch.ids, answers)
+            self._dispatch(events, batch.ids, output)
         if predictions.refused:
             self._sort_refusals(predictions)
         if forgets:
-            self._unerased += events.marks[batch.roles == FORGET, ID].tolist()
+            self._unerased += events.headers["id_hash"][batch.roles == FORGET].tolist()
             if len(self._unerased) > _MAX_UNERASED:
                 self._erase()
-        if self._plan.names.is_crowded:
+        if self._context.vocabulary.is_crowded:
             self._drop_unused_names()
         return predictions
 
-    def _dispatch(self, events: Events, ids: Array, answers: OutputBuffers) -> None:
+    def _dispatch(self, events: Events, ids: Array, output: OutputBuffers) -> None:
         if self._keyed is None:
-            self._blank.process(events, ids, 0, len(ids), answers)
+            self._blank.process(events, ids, 0, len(ids), output)
         else:
-            self._keyed.process(events, ids, answers)
+            self._keyed.process(events, ids, output)
 
     def _sort_refusals(self, predictions: Predictions) -> None:
         """A label that had waited in the join has no row to be refused in, and is only counted."""
         if self._join is not None:
-            self._join.tally[desk.UNMATCHED] += sum(row == NONE for row, _ in predictions.refused)
+            self._join.status["unmatched"] += sum(row == NONE for row, _ in predictions.refused)
         predictions.refused = sorted({each for each in predictions.refused if each.row != NONE})
 
     def _erase(self) -> None:
-        keys, self._unerased = np.array(self._unerased, np.int64), []
-        for learner in self._learners.values() if len(keys) else ():
-            learner.erase(keys)
+        id_hashes, self._unerased = np.array(self._unerased, np.int64), []
+        for learner in self._learners.values() if len(id_hashes) else ():
+            learner.erase(id_hashes)
 
     def _drop_unused_names(self) -> None:
         join, numbers = self._join, set(self._learners) if self._keyed else set()
         if join is not None and self._keyed is not None:
             numbers.update(join.waiting_models())
-        self._plan.names.keep([] if join is None else join.early_labels(), numbers)
+        self._context.vocabulary.keep([] if join is None else join.early_labels(), numbers)
 
     def feature_weights(self, key: str | None = None) -> dict[str, float]:
         """What multiplies each feature's scaled difference: given weight times learned."""
-        number = NONE if key is None else self._plan.names.keys.get(key, NONE)
+        number = NONE if key is None else self._context.vocabulary.keys.get(key, NONE)
         weights = (
-            self._plan.layout.weights * self._learners.get(number, self._blank).estimator.gains
+            self._context.encoding.weights * self._learners.get(number, self._blank).estimator.gains
         )
         return dict(zip(self.config.features, weights.tolist(), strict=True))
 
+    @property
+    def index(self) -> Index:
+        """The index of the one model of an engine without keys, for inspection."""
+        return self._blank.index
+
     def early_keys(self) -> Array:
         """int64: the hashed id of each outcome that waits for its query."""
-        return np.empty(0, np.int64) if self._join is None else self._join.early_keys()
+        return np.empty(0, np.int64) if self._join is None else self._join.early_id_hashes()
 
     def take_drift_events(self) -> list[DriftEvent]:
         """The drift events since the last call; only the newest, if there were very many."""
-        events = list(self._plan.drift_events)
-        self._plan.drift_events.clear()
+        events = list(self._context.drift_events)
+        self._context.drift_events.clear()
         return events
 
     def stats(self) -> Stats:
         learners = list(self._learners.values()) or [self._blank]
-        totals = np.sum([each.tally for each in learners], axis=0)
-        totals[window_state.COUNTS] += self._plan.retired
-        tally, newest = totals.tolist(), float(self._clocks.marks[NEWEST])
-        join = self._join.tally.tolist() if self._join else [0] * desk.DUES
+        counters = self._context.retired.copy()
+        for each in learners:
+            add_counters(counters, each.counters)
+        join = self._join.status if self._join else JoinStatus.new()
+        newest, horizons = self._clocks["newest"].item(), 0
+        for each in learners:
+            horizons += each.estimator.horizon(each.window.live)
         recalls = [recall for each in learners if (recall := each.index.recall) is not None]
-        records = zip(*(each.estimator.records for each in learners), strict=True)
+        targets = zip(*(each.estimator.targets for each in learners), strict=True)
         return Stats(
-            size=tally[LIVE],
-            learned=tally[window_state.LEARNED_COUNT],
-            corrected=tally[window_state.CORRECTED],
-            forgotten=tally[window_state.FORGOTTEN],
-            too_old=tally[window_state.TOO_OLD],
-            untuned=tally[window_state.UNTUNED],
+            **{name: counters[name].item() for name in Counters.__annotations__},
+            **{name: join[name].item() for name in ("early", "overdue", "expired", "unmatched")},
+            size=sum(each.window.live for each in learners),
             models=len(self._learners),
-            horizon=sum(each.estimator.horizon(each.window.live) for each in learners)
-            // len(learners),
+            horizon=horizons // len(learners),
             waiting=self._join.waiting if self._join else 0,
-            early=join[desk.EARLY_COUNT],
-            overdue=join[desk.OVERDUE],
-            expired=join[desk.EXPIRED],
-            unmatched=join[desk.UNMATCHED],
-            drift_events=tally[window_state.DRIFT_EVENTS],
             recall=min(recalls, default=None),
             index=max(learners, key=lambda each: each.index.breadth).index.name,
             clock=newest if newest > -np.inf else None,
-            quality=dict(zip(self.config.targets, map(_pooled_quality, records), strict=True)),
+            quality=dict(zip(self.config.targets, map(_pooled_quality, targets), strict=True)),
         )
 
     def state(self) -> dict[str, Any]:
         """Everything learned and waiting, as data that later batches leave alone."""
         self._erase()
         self._drop_unused_names()
-        config, names = self.config.to_dict(), self._plan.names
+        config, vocabulary = self.config.to_dict(), self._context.vocabulary
         outcomes = self.config.kafka.topics.outcomes  # it turns the join on
         config["kafka"] = {"topics": {"outcomes": outcomes}}
         return {
             "config": config,
-            "clocks": {name: each.copy() for name, each in self._clocks._asdict().items()},
-            "classes": list(names.codes.texts.values()),
-            "keys": dict(names.key_texts),
+            "clocks": self._clocks.copy(),
+            "classes": list(vocabulary.codes.texts.values()),
+            "keys": dict(vocabulary.key_texts),
             "learners": {number: each.state() for number, each in self._learners.items()},
-            "retired": self._plan.retired.copy(),
+            "retired": self._context.retired.copy(),
             "join": self._join and self._join.state(),
             "erasures": self._erasures.state(),
         }
@@ -183,14 +183,18 @@ class Engine:
         """Resume from `state`. Under a changed config, whatever still serves is kept."""
         saved = load_config(state["config"])
         engine = cls(config or saved)
-        state, plan, keyed = carry_over(saved, engine.config, state), engine._plan, engine._keyed
-        engine._clocks = Clocks(**{name: np.array(each) for name, each in state["clocks"].items()})
+        state, context, keyed = (
+            carry_over(saved, engine.config, state),
+            engine._context,
+            engine._keyed,
+        )
+        assign(engine._clocks, state["clocks"])
         engine._erasures.restore(state["erasures"])
-        plan.names.restore(state["classes"], state["keys"])
-        plan.retired[:] = state["retired"]
+        context.vocabulary.restore(state["classes"], state["keys"])
+        assign(context.retired, state["retired"])
         for number, each in state["learners"].items():
             if keyed is not None:
-                keyed.learners[number] = Learner(plan, state["keys"][number])
+                keyed.learners[number] = Learner(context, state["keys"][number])
             engine._learners[number].restore(each)
             if keyed is not None and not keyed.learners[number].window.hi:
                 keyed.retire(number)
@@ -199,8 +203,11 @@ class Engine:
         return engine
 
 
-def _pooled_quality(records: tuple[Any, ...]) -> Quality:
+def _pooled_quality(targets: tuple[TargetState, ...]) -> Quality:
     """Summed exactly, so that the order in which the models began does not show."""
-    scored, loss, baseline_loss = np.array([each.figures[:3] for each in records]).T
+    scored, loss, baseline_loss = (
+        np.concatenate([each.stats[name] for each in targets])
+        for name in ("scored", "loss", "baseline_loss")
+    )
     shares = scored / max(scored.sum(), 1)
     return Quality(int(scored.sum()), math.fsum(shares * loss), math.fsum(shares * baseline_loss))

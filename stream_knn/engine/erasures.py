@@ -10,142 +10,137 @@ These later events of a forgotten id are ignored:
 - An outcome, unless a newer query or sample has begun the item again.
 """
 
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.batch import ASK, FORGET, SAMPLE
-from stream_knn.engine.events import (
-    ID,
-    KNOWN,
-    MOMENT,
-    ROLE,
-    TIME,
-    WRITTEN,
-    Events,
-    has_features,
-)
-from stream_knn.jit.compile import helper, kernel
-from stream_knn.jit.hashmap import ABSENT, lookup, new_table, remove, store, store_all
+from stream_knn.engine.events import EventHeader, Events, has_features
+from stream_knn.jit.compile import helper, inline, kernel
+from stream_knn.jit.hashmap import ABSENT, Bucket, HashMap, lookup, new_map, put, put_all, remove
+from stream_knn.structs import Struct, Structs, assign
 
-# Columns of `Log.marks`.
-KEY: Final = 0  # 0 once the entry has gone
-STATE: Final = 1
-
-UNMET: Final = 0  # no query of the item has been seen, so its time is a guess
-MET: Final = 1
-REVIVED: Final = 2
-
-# Columns of `Log.times`.
-ERASED_AT: Final = 0  # the timestamp of the forgetting, or NaN
-ITEM_TIME: Final = 1  # the latest `time` that a query of the forgotten item can have
-
-# Entries of `Log.ends`.
-_HEAD: Final = 0
-_TAIL: Final = 1
-_HELD: Final = 2
+# What is known of a forgotten item.
+_UNMET: Final = 0  # no query of it has been seen, so its time is a guess
+_MET: Final = 1
+_REVIVED: Final = 2  # a newer query or sample has begun it again
 
 _MIN_SPARE: Final = 64
 
 
-class Log(NamedTuple):
-    """Entries in order of arrival, in rows [_HEAD, _TAIL), and a table from each key to its row."""
+class QueueEnds(Struct):
+    """A queue's entries lie in rows `[head, tail)`, in order of arrival. Some may have gone."""
 
-    ends: Array
-    marks: Array
-    times: Array
-    table: Array
+    head: int
+    tail: int
+    held: int
+
+
+class Erasure(Struct):
+    id_hash: int
+    """0 once the entry has gone."""
+    state: int
+    erased_at: float
+    """The timestamp of the forgetting, or NaN."""
+    item_time: float
+    """The latest `time` that a query of the forgotten item can have."""
+
+
+class ErasureLog(NamedTuple):
+    ends: Structs[QueueEnds]
+    entries: Structs[Erasure]
+    rows: HashMap
+    """From each id to its entry."""
     size: int
 
 
 class Erasures:
     def __init__(self, size: int) -> None:
         self._size = size
-        self.restore({"marks": np.empty((0, 2), np.int64), "times": np.empty((0, 2))})
+        self.restore(Erasure.new(0))
 
     def __bool__(self) -> bool:
-        return bool(self.log.ends.item(_HELD))
+        return bool(self._held.item())
 
     def reserve(self, count: int) -> None:
         """Make room for so many more."""
-        if self.log.ends.item(_TAIL) + count > len(self.log.marks):
+        if self.log.ends["tail"].item() + count > len(self.log.entries):
             self.restore(self.state(), count)
 
-    def state(self) -> dict[str, Any]:
-        log = self.log
-        rows = log.ends[_HEAD] + np.flatnonzero(log.marks[log.ends[_HEAD] : log.ends[_TAIL], KEY])
-        return {"marks": log.marks[rows], "times": log.times[rows]}
+    def state(self) -> Structs[Erasure]:
+        entries = self.log.entries
+        return entries[np.flatnonzero(entries["id_hash"])]
 
-    def restore(self, state: dict[str, Any], spare: int = 0) -> None:
-        held = len(state["marks"])
-        capacity = held + held // 2 + spare + _MIN_SPARE
-        marks, times = np.zeros((capacity, 2), np.int64), np.zeros((capacity, 2))
-        marks[:held], times[:held] = state["marks"], state["times"]
-        table = new_table(capacity)
-        store_all(table, np.column_stack([marks[:held, KEY], np.arange(held)]))
-        self.log = Log(np.array([0, held, held]), marks, times, table, self._size)
+    def restore(self, state: Array, spare: int = 0) -> None:
+        held = len(state)
+        entries = Erasure.new(held + held // 2 + spare + _MIN_SPARE)
+        assign(entries[:held], state)
+        rows = new_map(len(entries))
+        put_all(rows, Bucket.new(held, key=state["id_hash"], value=np.arange(held)))
+        self.log = ErasureLog(QueueEnds.new(tail=held, held=held), entries, rows, self._size)
+        self._held = self.log.ends["held"]
+
+
+@inline
+def _release(log: ErasureLog, entry: Erasure) -> None:
+    remove(log.rows, entry.id_hash)
+    entry.id_hash = 0
+    log.ends[0].held -= 1
 
 
 @helper
-def _release(log: Log, row: int) -> None:
-    remove(log.table, log.marks[row, KEY])
-    log.marks[row, KEY] = 0
-    log.ends[_HELD] -= 1
-
-
-@helper
-def erase(log: Log, events: Events, at: int, item_time: float) -> None:
+def record_erasure(log: ErasureLog, event: EventHeader, item_time: float) -> None:
     """Enter a forgetting. `item_time` is that of the query that it erased, or minus infinity."""
-    key, times = events.marks[at, ID], events.times[at]
-    written = times[WRITTEN]
-    row = lookup(log.table, key)
+    ends, written = log.ends[0], event.written_at
+    row = lookup(log.rows, event.id_hash)
     if row != ABSENT:
-        written = np.fmax(written, log.times[row, ERASED_AT])
-        if log.marks[row, STATE] != UNMET:
-            item_time = max(item_time, log.times[row, ITEM_TIME])
-        _release(log, row)
-    item_time = np.fmax(item_time, times[MOMENT])
-    row = log.ends[_TAIL]
-    log.ends[_TAIL] += 1
-    log.ends[_HELD] += 1
-    store(log.table, key, row)
-    log.marks[row, KEY], log.marks[row, STATE] = key, MET if item_time > -np.inf else UNMET
-    log.times[row, ERASED_AT] = written
-    guess = written if written == written else times[KNOWN]
-    log.times[row, ITEM_TIME] = item_time if item_time > -np.inf else guess
-    while log.ends[_HELD] > log.size:
-        if log.marks[log.ends[_HEAD], KEY]:
-            _release(log, log.ends[_HEAD])
-        log.ends[_HEAD] += 1
+        earlier = log.entries[row]
+        written = np.fmax(written, earlier.erased_at)
+        if earlier.state != _UNMET:
+            item_time = max(item_time, earlier.item_time)
+        _release(log, earlier)
+    item_time = np.fmax(item_time, event.happened_at)
+    entry = log.entries[ends.tail]
+    put(log.rows, event.id_hash, ends.tail)
+    ends.tail += 1
+    ends.held += 1
+    entry.id_hash, entry.erased_at = event.id_hash, written
+    entry.state = _MET if item_time > -np.inf else _UNMET
+    guess = written if written == written else event.known_at
+    entry.item_time = item_time if item_time > -np.inf else guess
+    while ends.held > log.size:
+        if log.entries[ends.head].id_hash:
+            _release(log, log.entries[ends.head])
+        ends.head += 1
 
 
 @helper
-def screen(log: Log, events: Events, at: int) -> None:
+def screen(log: ErasureLog, event: EventHeader, scalars: Array, vector: Array) -> None:
     """If an event is to be ignored, make it an ASK, which changes nothing."""
-    role, times = events.marks[at, ROLE], events.times[at]
-    if role in (ASK, FORGET) or not log.ends[_HELD]:
+    if event.role == ASK or event.role == FORGET or not log.ends[0].held:
         return
-    row = lookup(log.table, events.marks[at, ID])
+    row = lookup(log.rows, event.id_hash)
     if row == ABSENT:
         return
-    state, is_ignored = log.marks[row, STATE], times[WRITTEN] < log.times[row, ERASED_AT]
-    if role < ASK:
-        is_ignored |= state != REVIVED and times[TIME] <= log.times[row, ITEM_TIME]
-        if is_ignored and state == UNMET:
-            log.marks[row, STATE], log.times[row, ITEM_TIME] = MET, times[TIME]
-    elif role != SAMPLE or not has_features(events, at):
-        is_ignored |= state != REVIVED
+    entry = log.entries[row]
+    is_ignored = event.written_at < entry.erased_at
+    if event.role < ASK:
+        is_ignored |= entry.state != _REVIVED and event.time <= entry.item_time
+        if is_ignored and entry.state == _UNMET:
+            entry.state, entry.item_time = _MET, event.time
+    elif event.role != SAMPLE or not has_features(scalars, vector):
+        is_ignored |= entry.state != _REVIVED
     if is_ignored:
-        events.marks[at, ROLE] = ASK
+        event.role = ASK
     else:
-        log.marks[row, STATE] = REVIVED
+        entry.state = _REVIVED
 
 
 @kernel
-def screen_all(log: Log, events: Events) -> None:
-    """For an engine with no join. One that has a join screens each event as it pairs it."""
-    for at in range(len(events.marks)):
-        screen(log, events, at)
-        if events.marks[at, ROLE] == FORGET:
-            erase(log, events, at, -np.inf)
+def screen_all(log: ErasureLog, events: Events) -> None:
+    """For an engine with no join. One that has a join screens each event as it joins it."""
+    for at, event in enumerate(events.headers):
+        screen(log, event, events.scalars[at], events.vectors[at])
+        if event.role == FORGET:
+            record_erasure(log, event, -np.inf)

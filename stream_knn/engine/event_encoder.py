@@ -4,146 +4,105 @@ Labels and queries have a clock each, and neither moves the other's. A time coun
 its record's timestamp, since nothing has happened later than it was written down.
 """
 
-from functools import partial
+import struct
 from itertools import repeat
-from struct import Struct
-from typing import Final, NamedTuple
+from typing import Final
 
 import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.batch import ASK, FORGET, HOLD, Batch
-from stream_knn.engine.clock import READING, RECENT, SEEN, advance, new_clock
+from stream_knn.engine.clock import CLOCK_MEMORY, Clock, advance
 from stream_knn.engine.context import EngineContext
-from stream_knn.engine.events import (
-    ANSWER,
-    ID,
-    KNOWN,
-    LABEL_CLOCK,
-    MODEL,
-    MOMENT,
-    PREVIOUS,
-    QUERY_CLOCK,
-    ROLE,
-    ROW,
-    TIME,
-    WRITTEN,
-    Events,
-)
-from stream_knn.index.search_batch import NONE
+from stream_knn.engine.events import EventHeader, Events
+from stream_knn.event_time import event_time
+from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import kernel
 from stream_knn.jit.hashmap import hash_ids
-
-# Entries of `Clocks.marks`, each minus infinity at first.
-NEWEST: Final = 0  # the latest time of any event; it is reported, and decides nothing
-REACHED: Final = 1  # the highest reading of the labels' clock
-_LAST: Final = 2  # the times of the last two events that had one
-_BEFORE_LAST: Final = 3
+from stream_knn.structs import Struct, Structs
 
 _NO_TIMESTAMPS: Final = np.empty(0)
 
 
-class Clocks(NamedTuple):
-    labels: Array
-    queries: Array
-    marks: Array
-
-    @classmethod
-    def begin(cls) -> "Clocks":
-        return cls(new_clock(), new_clock(), np.full(_BEFORE_LAST + 1, -np.inf))
+class StreamClocks(Struct):
+    labels: Clock
+    queries: Clock
+    newest: float = -np.inf
+    """The latest time of any event. It is reported, and decides nothing."""
+    reached: float = -np.inf
+    """The highest reading of the labels' clock."""
+    last: float = -np.inf
+    before_last: float = -np.inf
+    """The times of the last two events that had one."""
 
 
 class EventEncoder:
     """Serves batches of one size. Each overwrites the `events` of the one before."""
 
-    def __init__(self, plan: EngineContext, size: int) -> None:
-        self._layout, self._names = plan.layout, plan.names
-        widths, targets = (
-            (len(plan.layout.owners), len(plan.layout.vector_owners)),
-            len(plan.targets),
-        )
-        self.events = Events.allocate(size, *widths, targets)
-        self._numbers = np.zeros((2, size), np.int64)
-        self._labels = np.empty((targets, size))
-        # Packing takes in Python's numbers several times faster than NumPy does.
-        self._pack_hashes = partial(Struct(f"{size}Q").pack_into, self._numbers.data, 0)
-        self._pack_models = partial(Struct(f"{size}q").pack_into, self._numbers.data, 8 * size)
-        self._pack_labels = [
-            partial(Struct(f"{size}d").pack_into, row.data, 0) for row in self._labels
-        ]
-
-    def take(self, batch: Batch, timestamps: Array | None, clocks: Clocks, answered: Array) -> None:
-        """Fill in the events, and list the rows to answer."""
-        marks, times, scalars, vectors, labels = self.events
-        for at, column in enumerate(batch.labels):
-            if column.dtype == object:
-                self._pack_labels[at](*map(self._names.codes.__getitem__, column.tolist()))
-            else:
-                self._labels[at] = column
-        if batch.keys is not None:
-            numbers, keys = self._names.keys, batch.keys.tolist()
-            if NONE in (models := [*map(numbers.get, keys, repeat(NONE))]):
-                self._names.number_keys(batch)
-                models = [*map(numbers.get, keys, repeat(NONE))]
-            self._pack_models(*models)
-        self._layout.encode(batch.values, scalars, vectors)
-        self._pack_hashes(*hash_ids(batch.ids))
-        _stamp(
-            batch.roles,
-            batch.time,
-            batch.label_time,
-            _NO_TIMESTAMPS if timestamps is None else timestamps,
-            self._numbers,
-            self._labels,
+    def __init__(self, context: EngineContext, clocks: Structs[StreamClocks], size: int) -> None:
+        self._encoding, self._vocabulary, self._clocks = (
+            context.encoding,
+            context.vocabulary,
             clocks,
-            marks,
-            times,
-            labels,
-            answered,
         )
+        self.events = Events.allocate(size, context.encoding, len(context.targets))
+        self._models, self._labels = self.events.headers["model"], list(self.events.labels.T)
+        self._id_hashes = np.empty(size, np.int64)
+        # Packing takes in Python's large integers several times faster than NumPy does.
+        self._pack = struct.Struct(f"{size}Q").pack_into
+
+    def encode(self, batch: Batch, timestamps: Array | None, answered: Array) -> None:
+        """Fill in the events, and list in `answered` the rows that get a prediction."""
+        headers, scalars, vectors, _ = self.events
+        for at, given in enumerate(batch.labels):
+            if given.dtype == object:
+                self._labels[at][...] = [*map(self._vocabulary.codes.__getitem__, given.tolist())]
+            else:
+                self._labels[at][...] = given
+        if batch.keys is not None:
+            numbers, keys = self._vocabulary.keys, batch.keys.tolist()
+            if NONE in (models := [*map(numbers.get, keys, repeat(NONE))]):
+                self._vocabulary.number_keys(batch)
+                models = [*map(numbers.get, keys, repeat(NONE))]
+            self._models[...] = models
+        self._encoding.encode(batch.values, scalars, vectors)
+        self._pack(self._id_hashes.data, 0, *hash_ids(batch.ids))
+        written = _NO_TIMESTAMPS if timestamps is None else timestamps
+        columns = batch.roles, self._id_hashes, batch.time, batch.label_time, written
+        _stamp(columns, self._clocks, headers, answered)
 
 
 @kernel
 def _stamp(
-    roles: Array,
-    time: Array,
-    label_time: Array,
-    timestamps: Array,
-    numbers: Array,
-    given_labels: Array,
-    clocks: Clocks,
-    marks: Array,
-    times: Array,
-    labels: Array,
+    columns: tuple[Array, ...],
+    all_clocks: Structs[StreamClocks],
+    headers: Structs[EventHeader],
     answered: Array,
 ) -> None:
-    """`numbers` has a row of hashes and one of models, and `given_labels` one for each target."""
-    answers, state = 0, clocks.marks
-    for row in range(len(roles)):
+    roles, id_hashes, times, label_times, timestamps = columns
+    clocks, answers = all_clocks[0], 0
+    for row, event in enumerate(headers):
         role, written = roles[row], timestamps[row] if len(timestamps) else np.nan
-        moment = time[row] if role <= ASK or np.isnan(label_time[row]) else label_time[row]
-        moment = written if moment > written else moment
-        times[row, PREVIOUS] = state[_LAST]
-        if role != ASK and role != FORGET and moment == moment:
-            state[NEWEST] = max(state[NEWEST], moment)
-            state[_BEFORE_LAST], state[_LAST] = state[_LAST], moment
+        happened = event_time(role, times[row], label_times[row])
+        happened = written if happened > written else happened
+        event.previous_at = clocks.last
+        if role != ASK and role != FORGET and happened == happened:
+            clocks.newest = max(clocks.newest, happened)
+            clocks.before_last, clocks.last = clocks.last, happened
             if role < ASK:
-                advance(clocks.queries, moment)
+                advance(clocks.queries, happened)
         # An event with no time of its own takes one that the last two agree has passed.
-        known = moment if moment == moment else min(state[_LAST], state[_BEFORE_LAST])
+        known = happened if happened == happened else min(clocks.last, clocks.before_last)
         if ASK < role < FORGET and known > -np.inf:
             reading = advance(clocks.labels, known)
             # The first readings rest on few labels, and may still be taken back.
-            is_firm = clocks.labels[SEEN] > RECENT
-            state[REACHED] = max(state[REACHED], reading) if is_firm else reading
+            is_firm = clocks.labels.seen > CLOCK_MEMORY
+            clocks.reached = max(clocks.reached, reading) if is_firm else reading
             known = max(known, reading)
-        marks[row, ROLE], marks[row, ID], marks[row, ROW] = role, numbers[0, row] | 1, row
-        marks[row, ANSWER], marks[row, MODEL] = NONE, numbers[1, row]
-        times[row, TIME], times[row, MOMENT], times[row, KNOWN] = time[row], moment, known
-        times[row, WRITTEN], times[row, LABEL_CLOCK] = written, state[REACHED]
-        times[row, QUERY_CLOCK] = clocks.queries[READING]
-        for target in range(len(given_labels)):
-            labels[row, target] = given_labels[target, row]
+        event.role, event.id_hash, event.row, event.answer = role, id_hashes[row] | 1, row, NONE
+        event.time, event.happened_at, event.known_at = times[row], happened, known
+        event.written_at, event.label_clock = written, clocks.reached
+        event.query_clock = clocks.queries.reading
         if role <= ASK and role != HOLD:
-            marks[row, ANSWER], answered[answers] = answers, row
+            event.answer, answered[answers] = answers, row
             answers += 1

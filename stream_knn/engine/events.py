@@ -1,46 +1,60 @@
 """Events as kernels see them, stamped with the engine's clocks."""
 
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from stream_knn.arrays import Array
+from stream_knn.features.encoding import FeatureEncoding
+from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import inline
+from stream_knn.structs import Struct, Structs
 
-# Columns of `Events.marks`.
-ROLE: Final = 0
-ID: Final = 1  # the key of the id
-ANSWER: Final = 2  # the row of the answer, or -1
-MODEL: Final = 3  # the number of the key
-ROW: Final = 4  # the row of the batch that brought its labels, or -1
-MARKS: Final = 5
 
-# Columns of `Events.times`. A clock reads minus infinity until it has begun.
-TIME: Final = 0
-MOMENT: Final = 1  # when the event itself happened, or NaN
-KNOWN: Final = 2  # the same, but no earlier than recent labels agree on, and never NaN
-WRITTEN: Final = 3  # its timestamp, or NaN
-LABEL_CLOCK: Final = 4  # how far the labels have come
-QUERY_CLOCK: Final = 5
-PREVIOUS: Final = 6  # the moment of the last event before it that had one
-TIMES: Final = 7
+class EventHeader(Struct):
+    """A clock reads minus infinity until it has begun."""
+
+    role: int
+    id_hash: int
+    answer: int = NONE
+    """The row of its prediction, or NONE."""
+    model: int
+    """The number of its key."""
+    row: int = NONE
+    """The row of the batch that brought its labels, or NONE."""
+    time: float
+    """The item's own `time`."""
+    happened_at: float = np.nan
+    """Its `event_time`, but no later than its timestamp; NaN if it has none."""
+    known_at: float
+    """The same, but no earlier than recent labels agree on, and never NaN."""
+    written_at: float = np.nan
+    """Its timestamp, or NaN."""
+    label_clock: float
+    """How far the labels have come."""
+    query_clock: float
+    previous_at: float
+    """When the last event before it that had a time happened."""
+
+
+class Event(NamedTuple):
+    header: EventHeader
+    scalars: Array
+    vector: Array
 
 
 class Events(NamedTuple):
-    marks: Array
-    """int64 [n, MARKS]"""
-    times: Array
-    """float64 [n, TIMES]"""
+    headers: Structs[EventHeader]
     scalars: Array
     vectors: Array
     labels: Array
     """float64 [n, targets]: a number, or a class's `category_code`; NaN if unknown."""
 
     @classmethod
-    def allocate(cls, rows: int, scalars: int, vectors: int, targets: int) -> "Events":
+    def allocate(cls, rows: int, encoding: FeatureEncoding, targets: int) -> "Events":
+        scalars, vectors = encoding.stored_widths
         return cls(
-            np.empty((rows, MARKS), np.int64),
-            np.empty((rows, TIMES)),
+            EventHeader.empty(rows),
             np.empty((rows, scalars)),
             np.empty((rows, vectors), np.float32),
             np.empty((rows, targets)),
@@ -51,16 +65,10 @@ class Events(NamedTuple):
 
 
 @inline
-def copy_row(source: Array, target: Array) -> None:
-    for column in range(len(target)):
-        target[column] = source[column]
-
-
-@inline
-def has_features(events: Events, at: int) -> bool:
+def has_features(scalars: Array, vector: Array) -> bool:
     present = 0
-    for value in events.scalars[at]:
+    for value in scalars:
         present += value == value
-    for component in events.vectors[at]:
+    for component in vector:
         present += component == component
     return present > 0

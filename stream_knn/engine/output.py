@@ -1,69 +1,85 @@
-"""The columns that a batch's answers are written into."""
+"""The columns that a batch's predictions are written into."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from stream_knn.arrays import Array
+from stream_knn.arrays import Array, grown
 from stream_knn.batch import Rejection
 from stream_knn.engine.context import EngineContext
 from stream_knn.prediction import (
-    CLASS_LIST,
     FEATURE_FLAGS,
-    VOTE,
+    Answer,
     ClassNames,
+    PredictionCounts,
     Predictions,
     TargetColumns,
 )
+from stream_knn.structs import Structs
 
 
-class OutputColumns(NamedTuple):
-    """What kernels write, whatever the targets are; see `Predictions`."""
+class NeighborOutput(NamedTuple):
+    """What kernels write for each prediction, whatever the targets are; see `Predictions`."""
 
+    counts: Structs[PredictionCounts]
     flags: Array
-    counts: Array
     support: Array
     distances: Array
+    rows: Array
+    """int64 [predictions, listed]: where the neighbors are in their window."""
     labels: Array
-    """float64 [targets, answers, listed]"""
-    places: Array
+    """float64 [targets, predictions, listed]"""
+    slots: Array
     """int64, the same: a class target's labels as slots, with NONE where there is none."""
 
 
-class OutputBuffers:
-    __slots__ = ("_entered", "_lists", "columns", "predictions", "sheet")
+class TargetOutput(NamedTuple):
+    """What an estimator writes for one target; see `TargetColumns`."""
 
-    def __init__(self, plan: EngineContext, count: int) -> None:
-        model, features = plan.config.model, plan.layout.names
-        shape = len(plan.targets), count, model.listed
-        self.sheet = sheet = OutputColumns(
+    answers: Structs[Answer]
+    shares: Array
+    counts: Structs[PredictionCounts]
+    flags: Array
+
+
+class OutputBuffers:
+    def __init__(self, context: EngineContext, count: int) -> None:
+        model, features = context.config.model, context.encoding.names
+        shape = len(context.targets), count, model.listed
+        self.neighbors = neighbors = NeighborOutput(
+            PredictionCounts.empty(count),
             np.empty((count, FEATURE_FLAGS + len(features)), np.uint8),
-            np.empty((count, CLASS_LIST + 1), np.int64),
             np.empty(count),
             np.empty(shape[1:]),
+            np.empty(shape[1:], np.int64),
             np.empty(shape),
             np.empty(shape, np.int64),
         )
-        self.columns = [
+        self._columns = [
             TargetColumns(
                 [] if target.is_class else None,
-                sheet.counts[:, CLASS_LIST],
-                np.empty((count, 1 if target.is_class else VOTE + 1)),
-                (sheet.places if target.is_class else sheet.labels)[at],
+                neighbors.counts["class_list"],
+                Answer.empty(count),
+                np.empty((count, 1 + model.adaptive, 0)),
+                (neighbors.slots if target.is_class else neighbors.labels)[at],
             )
-            for at, target in enumerate(plan.targets)
+            for at, target in enumerate(context.targets)
+        ]
+        self.targets = [
+            TargetOutput(each.answers, each.shares, neighbors.counts, neighbors.flags)
+            for each in self._columns
         ]
         self._entered: list[ClassNames | None] | None = None
         self._lists = 0
         self.predictions = Predictions(
             np.empty(count, np.int64),
             np.empty(count, object),
-            dict(zip(plan.config.targets, self.columns, strict=True)),
+            dict(zip(context.config.targets, self._columns, strict=True)),
             np.empty(shape[1:], object),
-            sheet.distances,
-            sheet.support,
-            sheet.flags,
-            sheet.counts,
+            neighbors.distances,
+            neighbors.support,
+            neighbors.flags,
+            neighbors.counts,
             features,
             model.adaptive,
             [],
@@ -74,11 +90,13 @@ class OutputBuffers:
         if classes is not self._entered:
             self._entered = classes
             self._lists += 1
-            for columns, names in zip(self.columns, classes, strict=True):
+            for at, (columns, names) in enumerate(zip(self._columns, classes, strict=True)):
                 if columns.classes is not None and names is not None:
                     columns.classes.append(names)
-                    if (lack := 1 + 2 * len(names.slots) - columns.figures.shape[1]) > 0:
-                        columns.figures = np.pad(columns.figures, ((0, 0), (0, lack)))
+                    if len(names.slots) > columns.shares.shape[-1]:
+                        shape = (*columns.shares.shape[:-1], len(names.slots))
+                        columns.shares = grown(columns.shares, shape)
+                        self.targets[at] = self.targets[at]._replace(shares=columns.shares)
         return self._lists - 1
 
     def refuse(self, row: int, cause: str) -> None:
@@ -89,5 +107,5 @@ class OutputBuffers:
         self.predictions.refused = []
         if self._lists > 1:
             self._entered, self._lists = None, 0
-            for columns in self.columns:
+            for columns in self._columns:
                 columns.classes = None if columns.classes is None else []

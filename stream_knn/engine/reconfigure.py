@@ -26,18 +26,24 @@ def carry_over(saved: Config, config: Config, state: dict[str, Any]) -> dict[str
     old, new = FeatureEncoding(saved), FeatureEncoding(config)
     targets = [list(saved.targets).index(name) for name in config.targets]
 
-    def convert(store: dict[str, Any]) -> dict[str, Any]:
-        store = dict(store)
-        if store["scalars"].shape[1] or store["vectors"].shape[1]:
-            store["scalars"], store["vectors"] = new.adopt(old, store["scalars"], store["vectors"])
+    def convert(columns: dict[str, Any]) -> dict[str, Any]:
+        columns = dict(columns)
+        if columns["scalars"].shape[1] or columns["vectors"].shape[1]:
+            columns["scalars"], columns["vectors"] = new.adopt(
+                old, columns["scalars"], columns["vectors"]
+            )
         for name in ("labels", "starts"):
-            if name in store and store[name].shape[1]:
-                store[name] = store[name].take(targets, axis=1)
-        return store
+            if name in columns and columns[name].shape[1]:
+                columns[name] = columns[name].take(targets, axis=1)
+        return columns
 
     def samples_of(learner: dict[str, Any]) -> dict[str, Any]:
         classes = {"names": [learner["classes"]["names"][at] for at in targets]}
-        return {"window": convert(learner["window"]), "tally": learner["tally"], "classes": classes}
+        return {
+            "window": convert(learner["window"]),
+            "status": learner["status"],
+            "classes": classes,
+        }
 
     join = state["join"]
     return state | {

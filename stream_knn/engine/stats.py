@@ -1,6 +1,24 @@
 """What the engine reports about itself."""
 
 import msgspec
+import numpy as np
+
+from stream_knn.structs import Struct, Structs
+
+
+class Counters(Struct):
+    """The counts in `Stats` that each model keeps. They outlast all that it has learned."""
+
+    learned: int
+    corrected: int
+    forgotten: int
+    too_old: int
+    untuned: int
+    drift_events: int
+
+
+def add_counters(total: Structs[Counters], more: Structs[Counters]) -> None:
+    total.view(np.int64)[:] += more.view(np.int64)
 
 
 class Quality(msgspec.Struct, frozen=True):

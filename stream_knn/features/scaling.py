@@ -1,33 +1,44 @@
 """Each feature's center and spread, estimated from samples in a way that outliers cannot sway."""
 
 import math
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.compile import kernel
+from stream_knn.structs import Struct, Structs
 
 # Deviations are clipped at this many times their 90th percentile: about 8 standard deviations of
 # a normal column, so that ordinary data gets its ordinary standard deviation.
-CLIP = 5.0
+_CLIP = 5.0
 # Long vectors pool their components into one spread, so a few rows are enough.
-VECTOR_ROWS = 128
+_VECTOR_ROWS = 128
 # A feature is "usual", and a query that lacks it is flagged, when this share of samples has it.
-USUAL = 0.98
+_USUAL = 0.98
 # A number is out of range once it is beyond the samples' range by this share of that range, and by
 # at least a standard deviation.
-FENCE = 0.2
-MIN_FENCED = 100
+_FENCE = 0.2
+_MIN_FENCED = 100
 
-# Rows of a summary, which has an entry for each column of the samples.
-_COUNT: Final = 0  # of the values present
-_MEDIAN: Final = 1
-_LOWEST: Final = 2
-_HIGHEST: Final = 3
+# The share of a column's deviations that lie above that percentile.
+_TAIL = 0.1
 
-_NO_FENCE: Final = np.array([[-np.inf], [np.inf], [0.0]])
+
+class ColumnSummary(Struct):
+    present: int
+    median: float
+    lowest: float = np.nan
+    highest: float = np.nan
+
+
+class Fence(Struct):
+    """The range of one number, with a margin. A value beyond it is flagged as far."""
+
+    lowest: float = -np.inf
+    highest: float = np.inf
+    margin: float
 
 
 class Scales(NamedTuple):
@@ -39,50 +50,54 @@ class Scales(NamedTuple):
     """[features]: the number of samples that had the feature."""
     usual: Array
     """bool [features]"""
-    fences: Array
-    """[3, numbers]: the lowest and highest value that is not out of range, and their margin."""
+    fences: Structs[Fence]
+    """[numbers]"""
 
 
-def estimate_scales(layout: FeatureEncoding, scalars: Array, vectors: Array, rows: Array) -> Scales:
+def estimate_scales(
+    encoding: FeatureEncoding, scalars: Array, vectors: Array, rows: Array
+) -> Scales:
     """Scales from these rows of the stored points; there may be none."""
-    features = len(layout.names)
+    features = len(encoding.names)
     center, variance, summary = _moments(scalars.take(rows, 0))
     present = np.zeros(features)
-    present[layout.owners] = summary[_COUNT]
-    pooled = np.bincount(layout.owners, variance, features).astype(float)
+    present[encoding.scalar_features] = summary["present"]
+    pooled = np.bincount(encoding.scalar_features, variance, features).astype(float)
     if vectors.shape[1]:
-        firsts = vectors[rows[:, None], layout.starts[layout.is_long]]
-        present[layout.is_long] = len(rows) - np.isnan(firsts).sum(axis=0)
-        some = vectors[rows[:: 1 + len(rows) // VECTOR_ROWS]]
+        firsts = vectors[rows[:, None], encoding.starts[encoding.is_long]]
+        present[encoding.is_long] = len(rows) - np.isnan(firsts).sum(axis=0)
+        some = vectors[rows[:: 1 + len(rows) // _VECTOR_ROWS]]
         vector_center, variance, _ = _moments(some)
         center = np.concatenate([center, vector_center])
-        pooled += np.bincount(layout.vector_owners, variance, features)
+        pooled += np.bincount(encoding.vector_features, variance, features)
     spread = np.sqrt(pooled)
 
-    if len(rows) >= MIN_FENCED and not layout.cosine:
-        owners = layout.owners[: layout.numbers]
-        lowest, highest = summary[_LOWEST:, : layout.numbers]
-        margin = np.maximum(spread[owners], FENCE * (highest - lowest))
-        margin[present[owners] < MIN_FENCED] = np.inf
-        fences = np.array([lowest - margin, highest + margin, margin])
-    else:
-        fences = _NO_FENCE.repeat(layout.numbers, 1)
-    return Scales(center, spread, present, present >= max(1.0, USUAL * len(rows)), fences)
+    fences = Fence.new(encoding.numbers)
+    if len(rows) >= _MIN_FENCED and not encoding.cosine:
+        numbers = encoding.scalar_features[: encoding.numbers]
+        lowest, highest = summary["lowest"][: len(numbers)], summary["highest"][: len(numbers)]
+        fences["margin"] = margin = np.where(
+            present[numbers] < _MIN_FENCED,
+            np.inf,
+            np.maximum(spread[numbers], _FENCE * (highest - lowest)),
+        )
+        fences["lowest"], fences["highest"] = lowest - margin, highest + margin
+    return Scales(center, spread, present, present >= max(1.0, _USUAL * len(rows)), fences)
 
 
 def _moments(samples: Array) -> tuple[Array, Array, Array]:
     """The clipped mean and variance of each column, and a summary."""
-    deviations, summary = samples.T.astype(float, order="C"), np.empty((4, samples.shape[1]))
+    deviations, summary = samples.T.astype(float, order="C"), ColumnSummary.new(samples.shape[1])
     deviations.sort()
     _deviate(deviations, summary)
-    count = np.maximum(summary[_COUNT], 1.0)
+    count = np.maximum(summary["present"], 1.0)
     shift = np.add.reduce(deviations, 1) / count
     variance = np.einsum("ij,ij->i", deviations, deviations) / count - shift * shift
-    return summary[_MEDIAN] + shift, np.maximum(variance, 0.0), summary
+    return summary["median"] + shift, np.maximum(variance, 0.0), summary
 
 
 @kernel
-def _deviate(ordered: Array, summary: Array) -> None:
+def _deviate(ordered: Array, summaries: Structs[ColumnSummary]) -> None:
     """Summarize each sorted row, then turn it into clipped deviations from its median.
 
     NaN sorts last, and becomes 0.
@@ -92,23 +107,21 @@ def _deviate(ordered: Array, summary: Array) -> None:
         while count and values[count - 1] != values[count - 1]:
             count -= 1
             values[count] = 0.0
-        summary[_COUNT, row], summary[_MEDIAN, row] = count, 0.0
-        summary[_LOWEST, row] = summary[_HIGHEST, row] = np.nan
         if not count:
             continue
-        median, varied = values[(count - 1) // 2], 0
-        summary[_MEDIAN, row] = median
-        summary[_LOWEST, row], summary[_HIGHEST, row] = values[0], values[count - 1]
+        summary, median, varied = summaries[row], values[(count - 1) // 2], 0
+        summary.present, summary.median = count, median
+        summary.lowest, summary.highest = values[0], values[count - 1]
         for at in range(count):
             values[at] -= median
             varied += values[at] != 0
         # Zeros do not count toward the limit, or a mostly constant column would have none.
         low, high = 0, count - 1
-        for _ in range(math.ceil(0.1 * (varied - 1))):  # the largest lie at the two ends
+        for _ in range(math.ceil(_TAIL * (varied - 1))):  # the largest lie at the two ends
             if -values[low] > values[high]:
                 low += 1
             else:
                 high -= 1
-        limit = CLIP * max(-values[low], values[high])
+        limit = _CLIP * max(-values[low], values[high])
         for at in range(count):
             values[at] = min(max(values[at], -limit), limit)

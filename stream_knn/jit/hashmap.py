@@ -1,11 +1,11 @@
-"""A hash table from 64-bit keys to integers, for use inside kernels.
+"""A hash map from 64-bit keys to integers, with linear probing, for use inside kernels.
 
-A table is int64 [slots, 2] of key and value, with a power of two of slots. Keys are already
-well mixed, and odd, so that 0 marks an empty slot. Callers keep it at most `LOAD` full.
+Keys are already well mixed, and odd, so that 0 marks an empty bucket. The number of buckets is a
+power of two, and callers keep them at most `MAX_LOAD` full.
 """
 
-from collections.abc import Iterator, Sized
-from typing import Final
+from collections.abc import Iterator
+from typing import Final, cast
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -13,10 +13,19 @@ from xxhash import xxh3_64_intdigest
 from stream_knn.arrays import Array
 from stream_knn.jit.compile import helper, inline, kernel
 from stream_knn.jit.simd import prefetch
+from stream_knn.structs import Struct, Structs
 
 ABSENT: Final = -1
-LOAD: Final = 0.6
-_GOLDEN: Final = np.uint64(0x9E3779B97F4A7C15)
+MAX_LOAD: Final = 0.6
+_GOLDEN_RATIO: Final = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Bucket(Struct):
+    key: int
+    value: int
+
+
+HashMap = Structs[Bucket]
 
 
 def hash_ids(ids: Array) -> Iterator[int]:
@@ -24,67 +33,66 @@ def hash_ids(ids: Array) -> Iterator[int]:
     return map(xxh3_64_intdigest, map(str.encode, ids.tolist()))
 
 
-def new_table(entries: int) -> Array:
-    return np.zeros((1 << int(entries / LOAD + 8).bit_length(), 2), np.int64)
+def new_map(entries: int) -> HashMap:
+    return cast(HashMap, np.zeros(1 << int(entries / MAX_LOAD + 8).bit_length(), Bucket.dtype))
 
 
 @inline
-def mix(bits: int) -> int:
+def mix_bits(bits: int) -> int:
     """A key from an integer that is not yet well mixed."""
-    product = np.uint64(bits) * _GOLDEN
-    product = (product ^ (product >> np.uint64(32))) * _GOLDEN
+    product = np.uint64(bits) * _GOLDEN_RATIO
+    product = (product ^ (product >> np.uint64(32))) * _GOLDEN_RATIO
     return int(np.int64(product ^ (product >> np.uint64(29)))) | 1
 
 
 @inline
-def home(table: Sized, key: int) -> int:
+def first_bucket(table: HashMap, key: int) -> int:
     return (key >> 1) & (len(table) - 1)
 
 
 @inline
-def expect(table: Array, key: int) -> None:
-    """Start loading the slot of a key that will be needed soon."""
-    prefetch(table[np.uint64(home(table, key))], 0)
+def expect(table: HashMap, key: int) -> None:
+    """Start loading the bucket of a key that will be needed soon."""
+    prefetch(table, first_bucket(table, key))
 
 
 @inline
-def _slot(table: Array, key: int) -> int:
-    slot = home(table, key)
-    while table[slot, 0] != key and table[slot, 0] != 0:
-        slot = (slot + 1) & (len(table) - 1)
-    return slot
+def _find(table: HashMap, key: int) -> int:
+    at = first_bucket(table, key)
+    while table[at].key != key and table[at].key != 0:
+        at = (at + 1) & (len(table) - 1)
+    return at
 
 
 @inline
-def lookup(table: Array, key: int) -> int:
-    slot = _slot(table, key)
-    value: int = table[slot, 1]
-    return value if table[slot, 0] == key else ABSENT
+def lookup(table: HashMap, key: int) -> int:
+    bucket = table[_find(table, key)]
+    return bucket.value if bucket.key == key else ABSENT
 
 
 @inline
-def store(table: Array, key: int, value: int) -> None:
-    slot = _slot(table, key)
-    table[slot, 0], table[slot, 1] = key, value
+def put(table: HashMap, key: int, value: int) -> None:
+    bucket = table[_find(table, key)]
+    bucket.key, bucket.value = key, value
 
 
 @helper
-def remove(table: Array, key: int) -> None:
+def remove(table: HashMap, key: int) -> None:
     """Delete a key, moving later entries back so that no tombstone is needed."""
     mask = len(table) - 1
-    hole = _slot(table, key)
-    slot = (hole + 1) & mask
-    while table[slot, 0] != 0:
-        if (slot - home(table, table[slot, 0])) & mask >= (slot - hole) & mask:
-            table[hole, 0], table[hole, 1] = table[slot, 0], table[slot, 1]
-            hole = slot
-        slot = (slot + 1) & mask
-    table[hole, 0] = 0
+    hole = _find(table, key)
+    at = (hole + 1) & mask
+    while table[at].key != 0:
+        if (at - first_bucket(table, table[at].key)) & mask >= (at - hole) & mask:
+            table[hole] = table[at]
+            hole = at
+        at = (at + 1) & mask
+    table[hole].key = 0
 
 
 @kernel
-def store_all(table: Array, entries: Array) -> None:
-    """Store each (key, value) of int64 [n, 2] whose key is not 0."""
-    for at in range(len(entries)):
-        if entries[at, 0] != 0:
-            store(table, entries[at, 0], entries[at, 1])
+def put_all(table: HashMap, entries: HashMap) -> None:
+    """Copy the entries of another map, or of any array of buckets."""
+    for entry in entries:
+        if entry.key != 0:
+            put(table, entry.key, entry.value)

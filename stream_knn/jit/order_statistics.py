@@ -21,11 +21,11 @@ def remember(ring: Array, ordered: Array, seen: int, value: float) -> None:
     while place < last and ordered[place + 1] < value:
         ordered[place] = ordered[place + 1]
         place += 1
-    insert(ordered, place, value)
+    insert_sorted(ordered, place, value)
 
 
 @inline
-def insert(ordered: Array, count: int, value: float) -> None:
+def insert_sorted(ordered: Array, count: int, value: float) -> None:
     """Add a value to the `count` that `ordered` begins with, in its place among them."""
     while count > 0 and ordered[count - 1] > value:
         ordered[count] = ordered[count - 1]

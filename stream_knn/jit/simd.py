@@ -4,6 +4,8 @@ A `Vec` holds a fixed number of values in registers. Arithmetic and comparisons 
 lane, and a scalar operand stands for itself in every lane. LLVM maps them to whatever the CPU has.
 The search needs this because its loops are too short for the compiler to vectorize well by itself.
 Nothing here checks bounds: arrays are one-dimensional, contiguous and long enough.
+
+This is the one file that reaches into Numba's internals to generate code.
 """
 
 import operator
@@ -15,6 +17,7 @@ from numba.core import cgutils
 from numba.core import types as numba_types
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.cpython.unsafe.numbers import trailing_zeros as trailing_zeros
 from numba.extending import intrinsic, lower_builtin, models, register_model
 from numba.np.arrayobj import populate_array
 
@@ -267,7 +270,7 @@ def _prefetch(_: object, array: Any, start: Any) -> Any:
 
 def _scratch(_: object, dtype: Any, length: Any) -> Any:
     """An array on the stack, which lasts until the calling kernel returns. Never in a loop."""
-    result = types.Array(dtype.instance_type, 1, "C")
+    result = types.Array(dtype.dtype, 1, "C")
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         element = context.get_data_type(result.dtype)

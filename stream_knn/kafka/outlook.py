@@ -7,7 +7,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.batch import OUTCOME, SAMPLE, Batch
-from stream_knn.engine.clock import READING, RECENT, advance_all, new_clock
+from stream_knn.engine.clock import CLOCK_MEMORY, Clock, advance_all
 from stream_knn.jit.hashmap import hash_ids
 
 # With a deadline target, this many rows are decoded behind a label before it is applied. It covers
@@ -61,17 +61,17 @@ class LabelClock:
     """How far the labels of one partition have come."""
 
     def __init__(self) -> None:
-        self._clock, self._highest = new_clock(), -np.inf
+        self._clock, self._highest = Clock.new(), -np.inf
 
     def update(self, batch: Batch, timestamps: Array, labels: Array) -> float:
         """Returns how far that takes it past its highest reading so far.
 
         A label cannot have become known after it was written, so its timestamp caps it.
         """
-        last = labels[-RECENT:]
+        last = labels[-CLOCK_MEMORY:]
         advance_all(self._clock, np.fmin(batch.label_time[last], timestamps[last]))
         before, self._highest = self._highest, max(self._highest, self.read())
         return self._highest - before if self._highest > before else 0.0
 
     def read(self) -> float:
-        return float(self._clock[READING])
+        return float(self._clock["reading"].item())

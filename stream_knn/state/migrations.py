@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from stream_knn.arrays import Array
+from stream_knn.arrays import Array, grown
 from stream_knn.batch import category_code
 
-_ALIVE = 2**62
+_ALIVE_STAMP = 2**62
+_COUNTERS = "learned corrected forgotten too_old untuned drift_events"
+_BAND = "is_ready error low middle high bias"
 
 
 def upgrade(tree: Any, version: int) -> Any:
     """Each step changes the tree in place, from the version that it names to the next."""
-    for step in (_from_1, _from_2)[version - 1 :]:
+    for step in (_from_1, _from_2, _from_3)[version - 1 :]:
         step(tree["engine"])
     return tree
 
@@ -86,7 +88,7 @@ def _learner_from_2(
     ]
     debuts = learner.pop("debuts")
     learner["classes"] = {"names": slots, "debuts": debuts}
-    live = window["stamps"][:, 1] == _ALIVE
+    live = window["stamps"][:, 1] == _ALIVE_STAMP
     if not debuts.shape[1] or _is_spoiled(learner, window["labels"][live]):
         return {name: learner[name] for name in ("window", "tally", "classes")}
     for at, (kind, record) in enumerate(zip(kinds, estimator["records"], strict=True)):
@@ -122,3 +124,138 @@ def _is_spoiled(learner: dict[str, Any], labels: Array) -> bool:
     ]
     shows_forgotten = forgotten and len(labels) < 16
     return bool(shows_forgotten or not all(np.isfinite(part).all() for part in learned))
+
+
+def _from_3(engine: dict[str, Any]) -> None:
+    """Columns were known by their positions, and now are the fields of structs."""
+    clocks, erasures = engine["clocks"], engine["erasures"]
+    engine["clocks"] = _structs(
+        "newest reached last before_last",
+        clocks["marks"][None],
+        labels=_clock(clocks["labels"]),
+        queries=_clock(clocks["queries"]),
+    )
+    engine["retired"] = _structs(_COUNTERS, engine["retired"][None])
+    engine["erasures"] = _structs(
+        "id_hash state erased_at item_time", erasures["marks"], erasures["times"]
+    )
+    for learner in engine["learners"].values():
+        _learner_from_3(learner)
+    if join := engine["join"]:
+        join["status"] = _structs(
+            "early overdue expired unmatched",
+            join["tally"][None],
+            watermark=_clock(join["watermark"]),
+            waits=_clock(join["waits"]),
+            lateness=_structs("allowed reversals log_usual first last", join["lateness"][None]),
+        )
+        for buffer in (join["queries"], join["notes"]):
+            buffer["ends"] = _structs("head tail held", buffer["ends"][None])
+            buffer["entries"] = _structs(
+                "state id_hash model since time", buffer.pop("marks"), buffer.pop("times")
+            )
+
+
+def _structs(names: str, *tables: Array, **more: Array) -> Array:
+    """Structs whose fields are the tables' columns under these names, and `more`."""
+    fields = (
+        dict(zip(names.split(), (column for table in tables for column in table.T), strict=True))
+        | more
+    )
+    dtype = [(name, column.dtype, column.shape[1:]) for name, column in fields.items()]
+    return np.asarray(np.rec.fromarrays(list(fields.values()), np.dtype(dtype)))
+
+
+def _clock(clock: Array) -> Array:
+    return _structs(
+        "seen reading", clock[None, 64:], ring=clock[None, :32], ordered=clock[None, 32:64]
+    )
+
+
+def _learner_from_3(learner: dict[str, Any]) -> None:
+    window, tally = learner["window"], learner["tally"][None]
+    window["headers"] = _structs(
+        "id_hash died_at known_at time label_clock", window["stamps"], window["times"]
+    )
+    learner["status"] = _structs(
+        "lo hi live version entries unaudited erased has_vacated next_refresh audit_every",
+        tally[:, :4],
+        tally[:, 10:16],
+        counters=_structs(_COUNTERS, tally[:, 4:10]),
+    )
+    if "estimator" not in learner:
+        return
+    learner["classes"]["first_seen"] = learner["classes"]["debuts"]
+    learner["scales"] = scales = dict(
+        zip(("center", "spread", "present", "usual", "fences"), learner["scales"], strict=True)
+    )
+    scales["fences"] = _structs("lowest highest margin", scales["fences"].T)
+    learner["support"] = {"reference": learner["reference"], "entered": learner["taught"]}
+    learner["index"] = {"name": learner["index"]} | learner["graphs"]
+    for generation in learner["index"].get("generations", ()):
+        _generation_from_3(generation)
+    estimator = learner["estimator"]
+    estimator["targets"] = [_target_from_3(*record) for record in estimator["records"]]
+    if "metric" in estimator:
+        log_gains, projection, steps, (sums, squares) = estimator["metric"]
+        estimator["nca"] = {"log_gains": log_gains, "projection": projection, "steps": steps}
+        estimator["nca"] |= {"sums": sums, "squares": squares}
+        estimator["parts"] = list(map(_parts_from_3, estimator["histories"], estimator["skills"]))
+
+
+def _generation_from_3(generation: dict[str, Any]) -> None:
+    columns, spans, projection, flat, power = generation["geometry"]
+    comparisons = np.select([columns[3] < np.inf, columns[4] < np.inf], [2, 1])
+    comparisons[flat:][comparisons[flat:] == 0] = 3
+    generation["metric"] = {
+        "columns": np.vstack([columns, comparisons]),
+        "long_vectors": _structs("weight typical feature start stop", spans[:5].T),
+        "projection": projection,
+        "flat": flat,
+        "power": power,
+    }
+    if "nodes" in generation:
+        generation["id_hashes"] = generation["keys"]
+        generation["masked_to"], generation["unmasked"], generation["has_gaps"] = generation[
+            "marks"
+        ]
+        if generation["grows"]:
+            generation["distinct"] = _structs("key value", generation["distinct"])
+
+
+def _target_from_3(figures: Array, band: Array, rates: Array, errors: Array) -> dict[str, Array]:
+    names = "scored loss baseline_loss mean lowest highest spike last_spike level_since"
+    fields = {"band": _structs(_BAND, band[None])}
+    if errors.size:
+        fields |= {"ring": errors[:1], "ordered": errors[1:]}
+    intervals = _structs("seen level", figures[None, [0, 4]], **fields)
+    return {
+        "stats": _structs(names, np.delete(figures, 4)[None]),
+        "intervals": intervals,
+        "class_rates": rates,
+    }
+
+
+def _parts_from_3(history: list[Array], skills: list[Array]) -> dict[str, Any]:
+    """What goes by horizon is padded to the seven that there can be."""
+    (beliefs, losses, saves), (fit, squares, watch, shares, closeness, anchor) = history, skills
+    count, band = len(losses), _structs(_BAND, losses[:, -10:-4])
+    stacker = {"curvature": fit[None, :5], "coefficients": fit[5:6], "gradient": fit[6:7]}
+    drift = {"sums": grown(watch[None, :-1], (1, 7)), "horizon_shares": grown(shares[None], (1, 7))}
+    parts = {
+        "base_rate": {
+            "summaries": _structs("lag spread seen", losses[:, -3:], band=band),
+            "rates": beliefs[:, 0],
+        },
+        "experts": {"losses": grown(losses[:, :-10].reshape(count, -1, 4), (count, 7, 4))},
+        "linear": {"weights": beliefs[:, 2:], "levels": beliefs[:, 1], "squares": squares},
+        "stacking": {"fit": _structs("pending stiffness", fit[7:, :2], **stacker)},
+        "anchor": {
+            "fit": _structs("", products=anchor[None, :3], response=anchor[3:4], pulls=anchor[4:])
+        },
+        "overrule": {"leads": losses[:, -4]},
+        "fallback": {"usual": _structs("mean deviation", grown(closeness.T, (7, 2)))},
+        "drift": {"watch": _structs("trusted", watch[None, -1:], **drift)},
+    }
+    rings = _structs("newest", saves[None, 5:], saves=saves[None, :5])
+    return {"checkpoints": count, "rings": rings, "parts": parts}

@@ -1,14 +1,15 @@
 """A state tree to disk and back.
 
-A tree is made of dicts, lists, text, bytes, numbers of up to 64 bits, None and numeric arrays. The
-file is a header, the tree in MessagePack with each array replaced by its type and shape, the
-arrays' bytes in the same order, and a checksum of all that. Arrays are never copied, and are
-written without the GIL.
+A tree is made of dicts, lists, text, bytes, numbers of up to 64 bits, None and arrays of numbers or
+of structs. The file is a header, the tree in MessagePack with each array replaced by its type and
+shape, the arrays' bytes in the same order, and a checksum of all that. Arrays are never copied, and
+are written without the GIL.
 
 Every version keeps the header and the checksum, so that a newer file can be told from a damaged
 one.
 """
 
+import functools
 import math
 import os
 import struct
@@ -18,20 +19,21 @@ from typing import Any, BinaryIO, Final
 
 import msgpack
 import numpy as np
+from numpy.lib.format import descr_to_dtype
 from xxhash import xxh3_128
 
 from stream_knn.arrays import Array
 from stream_knn.errors import UserError
 from stream_knn.state.migrations import upgrade
 
-VERSION: Final = 3
+VERSION: Final = 4
 MAGIC: Final = b"STRMKNN\n"
 HEADER: Final = struct.Struct("<8sIQ")  # magic, version, length of the MessagePack part
 CHECKSUM_BYTES: Final = 16
 UNFINISHED: Final = ".tmp"
 
 _ARRAY: Final = 1  # the MessagePack extension type that stands for an array
-_NUMERIC: Final = "biuf"
+_NUMERIC: Final = "biufV"  # the last is a struct
 _BLOCK_BYTES: Final = 1 << 20  # stays in the CPU's cache between reading and hashing
 
 
@@ -104,15 +106,32 @@ def read_snapshot(path: str | os.PathLike[str]) -> Any:
 def _set_aside(value: object, arrays: list[memoryview]) -> object:
     if isinstance(value, np.generic):
         return value.item()
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in _NUMERIC:
+    if (
+        not isinstance(value, np.ndarray)
+        or value.dtype.kind not in _NUMERIC
+        or value.dtype.hasobject
+    ):
         raise TypeError(f"a snapshot cannot hold {getattr(value, 'dtype', type(value))}")
     arrays.append(value.ravel().view(np.uint8).data)
-    return msgpack.ExtType(_ARRAY, msgpack.packb([value.dtype.str, value.shape]))
+    return msgpack.ExtType(_ARRAY, msgpack.packb([_describe(value.dtype), value.shape]))
+
+
+@functools.cache
+def _describe(dtype: np.dtype[Any]) -> str | bytes:
+    """NumPy's own description, as in a .npy file. That of a struct is packed once more."""
+    return bytes(msgpack.packb(dtype.descr)) if dtype.names else dtype.str
+
+
+@functools.cache
+def _described(description: str | bytes) -> np.dtype[Any]:
+    if isinstance(description, str):
+        return np.dtype(description)
+    return descr_to_dtype(msgpack.unpackb(description, use_list=False))
 
 
 def _read_array(file: BinaryIO, layout: bytes) -> Array:
     dtype, shape = msgpack.unpackb(layout)
-    return np.fromfile(file, dtype, math.prod(shape)).reshape(shape)
+    return np.fromfile(file, _described(dtype), math.prod(shape)).reshape(shape)
 
 
 def _verify(file: BinaryIO) -> tuple[int, int]:

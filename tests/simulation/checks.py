@@ -12,7 +12,6 @@ import numpy as np
 from aiokafka import TopicPartition
 
 from stream_knn.batch import OUTCOME, SAMPLE
-from stream_knn.engine.events import ID, MOMENT, ROLE
 from stream_knn.engine.join.join import Join
 from stream_knn.jit.hashmap import hash_ids
 from tests.simulation.driver import Driver
@@ -102,18 +101,19 @@ class Watcher:
     @contextmanager
     def watching(self, driver):
         """See each item that the join passes on as late with no outcome, even for a moment."""
-        pair, targets = Join.pair, list(self._scenario.table["targets"])
+        pair, targets = Join.process, list(self._scenario.table["targets"])
 
         def spy(*arguments):
             for events, ids in pair(*arguments):
-                marks, times, labels = (each[: len(ids)] for each in (*events[:2], events.labels))
-                is_late = np.isin(marks[:, ROLE], (SAMPLE, OUTCOME)) & np.isnan(times[:, MOMENT])
+                headers, labels = events.headers[: len(ids)], events.labels[: len(ids)]
+                is_late = np.isin(headers["role"], (SAMPLE, OUTCOME))
+                is_late &= np.isnan(headers["happened_at"])
                 is_late &= labels[:, targets.index("late")] == 1
                 if is_late.any():
-                    self._check_overdue(driver, set(marks[is_late, ID].tolist()))
+                    self._check_overdue(driver, set(headers["id_hash"][is_late].tolist()))
                 yield events, ids
 
-        with mock.patch.object(Join, "pair", spy if "late" in targets else pair):
+        with mock.patch.object(Join, "process", spy if "late" in targets else pair):
             yield
 
     def _check_overdue(self, driver, keys):

@@ -37,7 +37,7 @@ def test_the_checks_notice_an_engine_that_is_not_told_of_waiting_outcomes(monkey
 
 def test_the_checks_notice_an_engine_that_keeps_no_record_of_erasures(monkeypatch):
     def forgetful(log, count):
-        log.restore({"marks": np.empty((0, 2), np.int64), "times": np.empty((0, 2))}, count)
+        log.restore(erasures.Erasure.new(0), count)
 
     monkeypatch.setattr(erasures.Erasures, "reserve", forgetful)
     assert faults_found({"tombstones"}, "forgotten")

@@ -1,118 +1,157 @@
 """The textbook estimator: the k nearest samples vote, equally or by 1/d."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.estimators.base import Estimator
-from stream_knn.engine.estimators.conformal import (
+from stream_knn.engine.estimators import conformal
+from stream_knn.engine.estimators.base import Estimator, TargetState, write_no_answer
+from stream_knn.engine.estimators.class_target import decide, score_class, write_shares
+from stream_knn.engine.estimators.conformal import PointEstimate
+from stream_knn.engine.estimators.level import recent_level
+from stream_knn.engine.estimators.number_target import (
     check_level,
-    check_retraction,
-    confine,
+    is_level_due,
+    label_scale,
     limits_of,
+    retract_number,
     score_number,
-    write_number,
+    write_interval,
 )
-from stream_knn.engine.estimators.decision import Record, Rule, decide, score_class, write_shares
-from stream_knn.engine.output import OutputBuffers
-from stream_knn.index.search_batch import NONE, RETRACTS, SLOT, TARGETS, TEACHES, TICK, SearchBatch
-from stream_knn.jit.compile import inline, kernel
-from stream_knn.prediction import TOO_FEW, VALUE, VOTE
+from stream_knn.engine.output import OutputBuffers, TargetOutput
+from stream_knn.index.search_batch import SearchBatch
+from stream_knn.jit.basics import NONE, clamp, fill
+from stream_knn.jit.compile import helper, kernel
+from stream_knn.jit.simd import scratch
+from stream_knn.prediction import PROBABILITIES
 from stream_knn.window import WindowColumns
 
 
 class KNNEstimator(Estimator):
-    def estimate(self, rows: WindowColumns, count: int, answers: OutputBuffers) -> int:
-        plan = self.plan
-        by_distance = plan.config.model.weights == "distance"
-        for at, rule in enumerate(self.rules):
-            _vote(
-                rows,
-                plan.probes,
-                count,
-                rule,
-                self.records[at],
-                self.classes.debuts,
-                by_distance,
-                answers.columns[at].figures,
-                answers.sheet.flags,
-                plan.scratch,
-            )
+    def predict_and_update(self, samples: WindowColumns, count: int, output: OutputBuffers) -> int:
+        searches, by_distance = (
+            self.context.searches,
+            self.context.config.model.weights == "distance",
+        )
+        for at, target in enumerate(self.targets):
+            vote = _classify if len(target.class_rates) else _regress
+            vote(samples, searches, count, target, by_distance, output.targets[at])
         return 0
 
 
-@inline
-def _weigh(distances: Array, labels: Array, by_distance: bool, weights: Array) -> float:
+class _Ballot(NamedTuple):
+    """float64 [k]: each neighbor's label or NaN, and its weight."""
+
+    labels: Array
+    weights: Array
+
+
+@helper
+def _weigh(
+    samples: WindowColumns,
+    searches: SearchBatch,
+    search: int,
+    target: int,
+    by_distance: bool,
+    ballot: _Ballot,
+) -> float:
     """Weigh the neighbors that have a label, and return the total.
 
     By distance, any neighbors at distance 0 share the vote equally.
     """
     total, nearest = 0.0, np.inf
-    for place in range(len(labels)):
-        weights[place] = 0.0
-        if labels[place] == labels[place]:
-            length = distances[place]
+    for place in range(searches.k):
+        seq, length = searches.seqs[search, 0, place], searches.distances[search, 0, place]
+        label, weight = np.nan if seq == NONE else samples.labels[seq - samples.base, target], 0.0
+        if label == label:
             nearest = min(nearest, length)
-            weights[place] = nearest / length if by_distance and length > 0 else 1.0
-            total += weights[place]
+            weight = nearest / length if by_distance and length > 0 else 1.0
+        ballot.labels[place], ballot.weights[place] = label, weight
+        total += weight
     return total
 
 
 @kernel
-def _vote(
-    rows: WindowColumns,
-    probes: SearchBatch,
+def _classify(
+    samples: WindowColumns,
+    searches: SearchBatch,
     count: int,
-    rule: Rule,
-    record: Record,
-    debuts: Array,
+    target: TargetState,
     by_distance: bool,
-    figures: Array,
-    flags: Array,
-    scratch: Array,
+    output: TargetOutput,
 ) -> None:
-    k, classes = probes.k, len(record.rates)
-    labels, weights, shares = scratch[0, :k], scratch[1, :k], scratch[2, :classes]
-    for probe in range(count):
-        plan, seqs = probes.plan[probe], probes.seqs[probe, 0]
-        slot, teaches = plan[SLOT], plan[TARGETS] >> rule.target & 1
-        if plan[RETRACTS] != NONE:
-            if teaches and not rule.is_class:
-                check_retraction(rows, plan, rule, record, scratch[2])
+    rule, shares = target.rule[0], scratch(np.float64, len(target.class_rates))
+    labels, weights = ballot = _Ballot(
+        scratch(np.float64, searches.k), scratch(np.float64, searches.k)
+    )
+    for search in range(count):
+        request = searches.requests[search]
+        if request.retracts != NONE:
             continue
-        for place in range(k):
-            seq = seqs[place]
-            labels[place] = np.nan if seq == NONE else rows.labels[seq - rows.base, rule.target]
-        total = _weigh(probes.distances[probe, 0], labels, by_distance, weights)
+        total, row = (
+            _weigh(samples, searches, search, rule.position, by_distance, ballot),
+            request.answer,
+        )
         if total == 0:
-            if slot != NONE:
-                figures[slot], flags[slot, TOO_FEW] = np.nan, True
+            if row != NONE:
+                write_no_answer(output, row)
             continue
-        truth = rows.labels[plan[TEACHES] - rows.base, rule.target] if teaches else np.nan
-        if rule.is_class:
-            shares[:] = 0.0
-            for place in range(k):
-                if weights[place]:
-                    shares[int(labels[place])] += weights[place]
-            for label in range(classes):
-                shares[label] /= total
-            if slot != NONE:
-                figures[slot, VALUE] = decide(rule, record.rates, shares, labels)
-                write_shares(shares, debuts[rule.target], plan[TICK], figures[slot, 1:])
-                write_shares(shares, debuts[rule.target], plan[TICK], figures[slot, 2:])
-            if teaches:
-                score_class(record, shares, int(truth))
+        fill(shares, 0.0)
+        for place in range(searches.k):
+            if weights[place]:
+                shares[int(labels[place])] += weights[place]
+        for slot in range(len(shares)):
+            shares[slot] /= total
+        if row != NONE:
+            output.answers[row].value = decide(rule, target.class_rates, shares, labels)
+            write_shares(
+                shares, target.class_slots, request.version, output.shares[row, PROBABILITIES]
+            )
+        if request.targets >> rule.position & 1:
+            truth = samples.labels[request.evaluates - samples.base, rule.position]
+            score_class(target.stats[0], target.class_rates, shares, int(truth))
+
+
+@kernel
+def _regress(
+    samples: WindowColumns,
+    searches: SearchBatch,
+    count: int,
+    target: TargetState,
+    by_distance: bool,
+    output: TargetOutput,
+) -> None:
+    position, stats, intervals = target.rule[0].position, target.stats[0], target.intervals[0]
+    labels, weights = ballot = _Ballot(
+        scratch(np.float64, searches.k), scratch(np.float64, searches.k)
+    )
+    for search in range(count):
+        request = searches.requests[search]
+        row, is_named = request.answer, request.targets >> position & 1
+        if request.retracts != NONE:
+            if is_named:
+                old = samples.labels[request.retracts - samples.base, position]
+                retract_number(stats, intervals, recent_level(samples, request, position), old)
             continue
-        mean, deviation = 0.0, 0.0
-        for place in range(k):
+        total = _weigh(samples, searches, search, position, by_distance, ballot)
+        if total == 0:
+            if row != NONE:
+                write_no_answer(output, row)
+            continue
+        mean, deviation, limits = 0.0, 0.0, limits_of(stats, labels)
+        for place in range(searches.k):
             mean += weights[place] * labels[place] if weights[place] else 0.0
-        limits = limits_of(record, labels)
-        mean = confine(mean / total, limits)  # rounding can carry it past equal labels
-        for place in range(k):
+        mean = clamp(mean / total, limits)  # rounding can carry it past equal labels
+        for place in range(searches.k):
             deviation += weights[place] * abs(labels[place] - mean) if weights[place] else 0.0
-        deviation /= total
-        if slot != NONE:
-            figures[slot, VALUE] = figures[slot, VOTE] = mean
-            write_number(record.band, mean, deviation, limits, figures[slot])
-        if teaches:
-            check_level(rows, plan, rule.target, record, truth, scratch[2])
-            score_number(rule, record, record.band, 0, mean, deviation, mean, truth)
+        estimate = PointEstimate(mean, deviation / total)
+        if row != NONE:
+            output.answers[row].value = output.answers[row].vote = mean
+            write_interval(output.answers[row], intervals.band, estimate, limits)
+        if is_named:
+            truth = samples.labels[request.evaluates - samples.base, position]
+            if is_level_due(stats, truth):
+                check_level(stats, intervals.band, recent_level(samples, request, position), truth)
+            conformal.update(intervals, intervals.band, estimate, truth, 0.0, label_scale(stats))
+            score_number(stats, mean, truth)

@@ -5,17 +5,19 @@ alone would leave them stuck once they are far off, as after a run of zeros or a
 they are checked against the newest labels now and then, and begin again from those if need be.
 """
 
+import math
 from typing import Final, NamedTuple
 
 import numpy as np
 
-from stream_knn.arrays import Array
-from stream_knn.index.search_batch import LAST, OLDEST, TICK
+from stream_knn.index.search_batch import SearchRequest
+from stream_knn.jit.basics import clip
 from stream_knn.jit.compile import helper, inline
-from stream_knn.jit.order_statistics import insert
-from stream_knn.window import DIED, WindowColumns
+from stream_knn.jit.order_statistics import insert_sorted
+from stream_knn.jit.simd import scratch
+from stream_knn.window import WindowColumns
 
-NEWEST: Final = 32  # labels
+LEVEL_LABELS: Final = 32  # the newest labels, which a level rests on
 _ROWS_SEARCHED: Final = 2048  # since samples may be dead, or lack this target's label
 _WILD_ONE_IN: Final = 5  # up to this share of them may be wild; more are a change of level
 
@@ -37,19 +39,22 @@ class Level(NamedTuple):
     """How far the farthest label lies from the median."""
 
 
+NO_LEVEL: Final = Level(np.nan, np.nan, np.nan)
+
+
 @helper
-def recent_level(rows: WindowColumns, plan: Array, target: int, ordered: Array) -> Level:
-    """The level of the newest labels at a probe's tick. `ordered` is scratch."""
-    count, newest = 0, plan[LAST]
-    for seq in range(newest, max(newest - _ROWS_SEARCHED, plan[OLDEST] - 1), -1):
-        label = rows.labels[seq - rows.base, target]
-        if label == label and rows.stamps[seq - rows.base, DIED] > plan[TICK]:
-            insert(ordered, count, label)
+def recent_level(samples: WindowColumns, request: SearchRequest, target: int) -> Level:
+    """The level of the newest labels, as the window stood at a request."""
+    count, ordered = 0, scratch(np.float64, LEVEL_LABELS)
+    for seq in range(request.newest, max(request.newest - _ROWS_SEARCHED, request.oldest - 1), -1):
+        label = samples.labels[seq - samples.base, target]
+        if label == label and samples.headers[seq - samples.base].died_at > request.version:
+            insert_sorted(ordered, count, label)
             count += 1
-            if count == NEWEST:
+            if count == LEVEL_LABELS:
                 break
     if not count:
-        return Level(np.nan, np.nan, np.nan)
+        return NO_LEVEL
     median, low, high = ordered[count // 2], 0, count - 1
     reach = max(median - ordered[low], ordered[high] - median)
     for _ in range(count // _WILD_ONE_IN):
@@ -72,18 +77,13 @@ def recent_level(rows: WindowColumns, plan: Array, target: int, ordered: Array) 
 
 
 @inline
-def clip(value: float, limit: float) -> float:
-    return min(max(value, -limit), limit)
-
-
-@inline
 def is_off(spread: float, seen: float, level: Level) -> bool:
     """Whether a running spread of `seen` labels, and its mean, must begin again from `level`."""
-    if np.isnan(level.spread):
+    if math.isnan(level.spread):
         return False
     if spread <= level.spread / OUTLIER:
         return True
-    if seen <= NEWEST:
+    if seen <= LEVEL_LABELS:
         return spread > _TOO_WIDE_AT_FIRST * level.spread
     # A run of equal labels is nothing unusual.
     return level.spread > 0 and spread > _TOO_WIDE * level.reach

@@ -8,33 +8,45 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.batch import Batch, Transit
 from stream_knn.config import Config
-from stream_knn.engine.clock import new_clock
-from stream_knn.engine.erasures import Log
+from stream_knn.engine.erasures import ErasureLog, QueueEnds
 from stream_knn.engine.events import Events
-from stream_knn.engine.join import rules
-from stream_knn.engine.join import state as desk
-from stream_knn.engine.join.lateness import new_lateness
-from stream_knn.engine.join.rules import Incoming, Outgoing
-from stream_knn.engine.join.state import GONE, HEAD, HELD, STATE, TAIL, Desk, Store
+from stream_knn.engine.join.rules import (
+    JoinCursor,
+    JoinInput,
+    JoinOutput,
+    index_awaited,
+    join_events,
+)
+from stream_knn.engine.join.state import (
+    EARLY,
+    GONE,
+    JoinBuffer,
+    JoinEntry,
+    JoinState,
+    JoinStatus,
+    index_buffer,
+)
 from stream_knn.engine.labels import DEADLINE, target_units
 from stream_knn.features.encoding import FeatureEncoding
-from stream_knn.index.search_batch import NONE
-from stream_knn.jit.hashmap import new_table
+from stream_knn.jit.basics import NONE
+from stream_knn.jit.hashmap import new_map
+from stream_knn.jit.heap import HeapEntry
+from stream_knn.structs import assign
 
+# The join passes on at most this many events, or this many feature values, at a time.
 _EMITTED_AT_ONCE = 8192
 _EMITTED_VALUES = 1_000_000
 _MIN_SPARE = 1024
 # With no `join.max_age`, a query waits at least this many times as long as quick outcomes take.
 _WAITS = 6.0
 _NO_ID = np.array([None])
-_NOTHING_AWAITED = new_table(0), np.empty(0)
+_NOTHING_AWAITED = new_map(0), np.empty(0)
 
 
-def _empty_store(targets: int, labels: int, scalars: int, vectors: int) -> Store:
-    return Store(
-        np.zeros(3, np.int64),
-        np.empty((0, 3), np.int64),
-        np.empty((0, 2)),
+def _empty_buffer(targets: int, labels: int, scalars: int, vectors: int) -> JoinBuffer:
+    return JoinBuffer(
+        QueueEnds.new(),
+        JoinEntry.empty(0),
         np.empty((0, targets)),
         np.empty((0, labels)),
         np.empty((0, scalars)),
@@ -42,62 +54,64 @@ def _empty_store(targets: int, labels: int, scalars: int, vectors: int) -> Store
     )
 
 
-def _held_rows(store: Store) -> Array:
-    head, tail = store.ends[HEAD], store.ends[TAIL]
-    rows: Array = head + np.flatnonzero(store.marks[head:tail, STATE] != GONE)
+def _held_rows(buffer: JoinBuffer) -> Array:
+    head, tail, _ = buffer.ends.item()
+    rows: Array = head + np.flatnonzero(buffer.entries["state"][head:tail] != GONE)
     return rows
 
 
-def _pack(column: Array, rows: Array, capacity: int) -> Array:
-    packed = np.empty((capacity, *column.shape[1:]), column.dtype)
+def _pack(column: Array, rows: Array, spare: int) -> Any:
+    packed = np.empty((len(rows) + spare, *column.shape[1:]), column.dtype)
     column.take(rows, axis=0, out=packed[: len(rows)], mode="clip")
     return packed
 
 
-def _incoming(starts: Array, transit: Transit | None) -> Incoming:
+def _without_gaps(buffer: JoinBuffer, spare: int) -> JoinBuffer:
+    rows = _held_rows(buffer)
+    ends = QueueEnds.new(tail=len(rows), held=len(rows))
+    return JoinBuffer(ends, *(_pack(column, rows, spare) for column in buffer[1:]))
+
+
+def _join_input(events: Events, starts: Array, transit: Transit | None) -> JoinInput:
+    watermark = np.inf if transit is None else transit.watermark
     if transit is None or not len(transit.awaited_ids):
-        return Incoming(starts, np.inf if transit is None else transit.watermark, *_NOTHING_AWAITED)
-    table = new_table(len(transit.awaited_ids))
-    rules.index_awaited(table, transit.awaited_ids, transit.awaited_times)
-    return Incoming(starts, transit.watermark, table, transit.awaited_times)
+        return JoinInput(events, starts, watermark, *_NOTHING_AWAITED)
+    awaited = new_map(len(transit.awaited_ids))
+    index_awaited(awaited, transit.awaited_ids, transit.awaited_times)
+    return JoinInput(events, starts, watermark, awaited, transit.awaited_times)
 
 
 class Join:
-    def __init__(self, config: Config, layout: FeatureEncoding) -> None:
-        targets, widths = len(config.targets), (len(layout.owners), len(layout.vector_owners))
-        self._queries = _empty_store(targets, 0, *widths)
-        self._notes = _empty_store(targets, targets, 0, 0)
+    def __init__(self, config: Config, encoding: FeatureEncoding) -> None:
+        targets, units, max_age = len(config.targets), target_units(config), config.join.max_age
+        self._queries = _empty_buffer(targets, 0, *encoding.stored_widths)
+        self._notes = _empty_buffer(targets, targets, 0, 0)
         self._ids = np.empty(0, object)
-        self.tally = np.zeros(6, np.int64)
-        self._desk = Desk(
-            self.tally,
-            new_table(0),
-            np.empty((0, 3)),
-            target_units(config),
-            new_clock(),
-            new_clock(),
-            new_lateness(),
+        self.status = JoinStatus.new()
+        self._state = JoinState(
+            self.status,
+            new_map(0),
+            HeapEntry.empty(0),
+            units,
             config.join.size,
             config.join.patience,
-            _WAITS if config.join.max_age is None else 0.0,
-            config.join.max_age is not None and DEADLINE not in target_units(config),
+            stretch=_WAITS if max_age is None else 0.0,
+            ages_by_queries=max_age is not None and DEADLINE not in units,
         )
         capacity = max(16, min(_EMITTED_AT_ONCE, _EMITTED_VALUES // config.width))
-        self._out = Events.allocate(capacity, *widths, targets)
-        self._sources = np.empty(capacity, np.int64)
+        self._emitted = Events.allocate(capacity, encoding, targets)
+        self._id_rows, self._query_rows = np.empty((2, capacity), np.int64)
 
     @property
     def waiting(self) -> int:
-        return int(self._queries.ends[HELD])
+        return int(self._queries.ends["held"].item())
 
     def _early_rows(self) -> Array:
         rows = _held_rows(self._notes)
-        early: Array = rows[self._notes.marks[rows, STATE] == desk.EARLY]
-        return early
+        return rows.compress(self._notes.entries["state"][rows] == EARLY)
 
-    def early_keys(self) -> Array:
-        keys: Array = self._notes.marks[self._early_rows(), desk.KEY]
-        return keys
+    def early_id_hashes(self) -> Array:
+        return np.asarray(self._notes.entries["id_hash"][self._early_rows()])
 
     def early_labels(self) -> list[float]:
         """The distinct labels of the outcomes that wait for their queries."""
@@ -106,87 +120,71 @@ class Join:
 
     def waiting_models(self) -> list[int]:
         """The number of each key that has a query waiting."""
-        owners = self._queries.marks[_held_rows(self._queries), desk.OWNER]
-        models: list[int] = np.unique(owners).tolist()
-        return models
+        models = self._queries.entries["model"][_held_rows(self._queries)]
+        distinct: list[int] = np.unique(models).tolist()
+        return distinct
 
-    def pair(
-        self, events: Events, batch: Batch, erasures: Log, transit: Transit | None
+    def process(
+        self, events: Events, batch: Batch, erasures: ErasureLog, transit: Transit | None
     ) -> Iterator[tuple[Events, Array]]:
         """Yield events for the models, with their ids. Each part is overwritten by the next.
 
         Only as many of the events count as there are ids. An overdue amendment has None for an id:
         the sample that it amends has it.
         """
-        ids, starts = batch.ids, batch.starts
-        holders, known = np.empty(len(ids), np.int64), np.concatenate((ids, _NO_ID))
-        incoming, outgoing = _incoming(starts, transit), Outgoing(self._out, self._sources, holders)
+        ids, given = np.concatenate((batch.ids, _NO_ID)), _join_input(events, batch.starts, transit)
+        cursor, held_rows = JoinCursor.new(), np.empty(len(batch), np.int64)
+        output = JoinOutput(cursor, self._emitted, self._id_rows, self._query_rows, held_rows)
         at, passed = 0, -np.inf
-        while at < len(ids) or passed > -np.inf:
+        while at < len(held_rows) or passed > -np.inf:
             first = at
-            at, passed, needs_room = rules.pair_all(
-                self._queries,
-                self._notes,
-                self._desk,
-                erasures,
-                events,
-                incoming,
-                outgoing,
-                at,
-                passed,
+            needs_room = join_events(
+                self._state, self._queries, self._notes, erasures, given, output
             )
-            rows = holders[first:at]
+            at, passed, count = cursor.item()
+            rows = held_rows[first:at]
             if len(held := (rows != NONE).nonzero()[0]):
                 self._ids[rows[held]] = ids[first:at][held]
-            sources = self._sources[: self.tally.item(desk.EMITTED)]
-            emitted = known.take(sources, None, None, "clip")
-            if len(recalled := (sources < 0).nonzero()[0]):
-                emitted[recalled] = self._ids[~sources[recalled]]
-            yield self._out, emitted
+            emitted, rows = ids[self._id_rows[:count]], self._query_rows[:count]
+            if len(recalled := (rows != NONE).nonzero()[0]):
+                emitted[recalled] = self._ids[rows[recalled]]
+            yield self._emitted, emitted
             if needs_room:
                 self._make_room()
 
     def _make_room(self) -> None:
-        """Close the stores' gaps, and rebuild the table and the heap to match."""
-        total = int(self._queries.ends[HELD] + self._notes.ends[HELD])
-        spare = _MIN_SPARE + total // 4
-        self._desk = self._desk._replace(table=new_table(0), heap=np.empty((0, 3)))
-        self._ids = _pack(self._ids, _held_rows(self._queries), self.waiting + spare)
-        self._queries, self._notes = (
-            self._packed(store, int(store.ends[HELD]) + spare)
-            for store in (self._queries, self._notes)
+        """Close the buffers' gaps, and rebuild the map and the heap to match."""
+        total = self.waiting + self._notes.ends["held"].item()
+        spare, units = _MIN_SPARE + total // 4, self._state.units
+        # The old ones go first, to keep the peak of memory low.
+        self._state = self._state._replace(places=new_map(0), heap=HeapEntry.empty(0))
+        self._ids = _pack(self._ids, _held_rows(self._queries), spare)
+        self._queries = _without_gaps(self._queries, spare)
+        self._notes = _without_gaps(self._notes, spare)
+        deadlines = max(int(np.count_nonzero(units == DEADLINE)), 1)
+        self._state = self._state._replace(
+            places=new_map(max(min(total + 2 * spare, 2 * self._state.size + 2), total)),
+            heap=HeapEntry.empty(deadlines * (total + spare) + len(units)),
         )
-        deadlines = int(np.count_nonzero(self._desk.units == DEADLINE))
-        heap = np.empty((max(deadlines, 1) * (total + spare) + len(self._desk.units), 3))
-        most = min(total + 2 * spare, 2 * self._desk.size + 2)
-        self._desk = self._desk._replace(table=new_table(max(most, total)), heap=heap)
-        self.tally[desk.DUES] = 0
-        for store in (self._queries, self._notes):
-            desk.enter_store(store, self._desk)
-
-    @staticmethod
-    def _packed(store: Store, capacity: int) -> Store:
-        rows = _held_rows(store)
-        ends = np.array([0, len(rows), len(rows)], np.int64)
-        return Store(ends, *(_pack(column, rows, capacity) for column in store[1:]))
+        self.status["heap_size"] = 0
+        index_buffer(self._state, self._queries)
+        index_buffer(self._state, self._notes)
 
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {
+        status = self.status.copy()
+        status["heap_size"] = 0  # it depends on when the heap was last rebuilt
+        return {
             "ids": self._ids[_held_rows(self._queries)].tolist(),
-            "tally": self.tally[: desk.DUES].copy(),
-            "watermark": self._desk.watermark.copy(),
-            "waits": self._desk.waits.copy(),
-            "lateness": self._desk.lateness.copy(),
+            "status": status,
+            "queries": _without_gaps(self._queries, 0)._asdict(),
+            "notes": _without_gaps(self._notes, 0)._asdict(),
         }
-        for name, store in (("queries", self._queries), ("notes", self._notes)):
-            state[name] = self._packed(store, int(store.ends[HELD]))._asdict()
-        return state
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._queries, self._notes = Store(**state["queries"]), Store(**state["notes"])
+        self._queries, self._notes = (
+            JoinBuffer(**saved | {"entries": JoinEntry.restore(saved["entries"])})
+            for saved in (state["queries"], state["notes"])
+        )
         self._ids = np.array(state["ids"], object)
-        self.tally[: desk.DUES] = state["tally"]
-        self._desk.watermark[:] = state["watermark"]
-        self._desk.waits[:] = state["waits"]
-        self._desk.lateness[:] = state["lateness"]
+        assign(self.status, state["status"])
         self._make_room()

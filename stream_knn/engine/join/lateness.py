@@ -8,17 +8,8 @@ teach the model a pattern that is not there. One incident is no habit, and a hab
 import math
 from typing import Final
 
-import numpy as np
-
-from stream_knn.arrays import Array
 from stream_knn.jit.compile import helper, inline
-
-# Places in a `lateness`. A reversal is an overdue item that its outcome showed to be on time.
-ALLOWED: Final = 0
-_REVERSALS: Final = 1  # among about the last `_MEMORY` overdue items
-_LOG_USUAL: Final = 2  # the mean logarithm of how long past their deadlines those came
-_FIRST: Final = 3  # when they began
-_LAST: Final = 4  # when an outcome last came so late
+from stream_knn.structs import Struct
 
 _MEMORY: Final = 256
 _MANY: Final = 32  # reversals
@@ -27,35 +18,46 @@ _LONGEST: Final = 3.5
 _LAPSE: Final = 4.0  # times the longest delay, which bridges a weekend without reports
 
 
-def new_lateness() -> Array:
-    return np.zeros(_LAST + 1)
+class Lateness(Struct):
+    """A *reversal* is an overdue item that its outcome showed to be on time."""
+
+    allowed: float
+    reversals: float
+    """Among about the last `_MEMORY` overdue items."""
+    log_usual: float
+    """The mean logarithm of how long past their deadlines those came."""
+    first: float
+    """When they began."""
+    last: float
+    """When an outcome last came so late."""
 
 
 @inline
-def count_overdue(lateness: Array) -> None:
-    lateness[_REVERSALS] *= 1 - 1 / _MEMORY
+def count_overdue(lateness: Lateness) -> None:
+    lateness.reversals *= 1 - 1 / _MEMORY
 
 
 @helper
-def lapse(lateness: Array, now: float) -> None:
-    longest = max(lateness[ALLOWED], _LONGEST * math.exp(lateness[_LOG_USUAL]))
-    if now - lateness[_LAST] > _LAPSE * longest:
-        lateness[:] = 0.0
+def lapse(lateness: Lateness, now: float) -> None:
+    longest = max(lateness.allowed, _LONGEST * math.exp(lateness.log_usual))
+    if now - lateness.last > _LAPSE * longest:
+        lateness.allowed = lateness.reversals = lateness.log_usual = 0.0
+        lateness.first = lateness.last = 0.0
 
 
 @helper
-def count_on_time(lateness: Array, due: float, now: float, is_reversal: bool) -> None:
+def count_on_time(lateness: Lateness, due: float, now: float, is_reversal: bool) -> None:
     """Take in an outcome that met its deadline, and that came at `now`."""
     if not now > due:
         return
-    if is_reversal or now - due > lateness[ALLOWED] / _LONGEST > 0:
-        lateness[_LAST] = now
+    if is_reversal or now - due > lateness.allowed / _LONGEST > 0:
+        lateness.last = now
     if not is_reversal:
         return
-    if not (lateness[_REVERSALS] or lateness[ALLOWED]):
-        lateness[_FIRST] = now
-    lateness[_REVERSALS] += 1
-    lateness[_LOG_USUAL] += (math.log(now - due) - lateness[_LOG_USUAL]) / lateness[_REVERSALS]
-    usual = math.exp(lateness[_LOG_USUAL])
-    if lateness[_REVERSALS] >= _MANY and now - lateness[_FIRST] > usual:
-        lateness[ALLOWED] = max(lateness[ALLOWED], _LONGEST * usual)
+    if not (lateness.reversals or lateness.allowed):
+        lateness.first = now
+    lateness.reversals += 1
+    lateness.log_usual += (math.log(now - due) - lateness.log_usual) / lateness.reversals
+    usual = math.exp(lateness.log_usual)
+    if lateness.reversals >= _MANY and now - lateness.first > usual:
+        lateness.allowed = max(lateness.allowed, _LONGEST * usual)

@@ -1,11 +1,11 @@
 """The join's rules, applied one event at a time.
 
-Each id is in at most one state. Queries wait in one store, with their features. The other store
-holds notes: outcomes that came early, and items that are settled.
+Each id is in at most one state. Queries wait in one buffer, with their features. The other buffer
+holds notes: outcomes that came early, and items that are joined.
 
-- A query waits, unless its id is already waiting or settled: the first query is what is learned.
+- A query waits, unless its id is already waiting or joined: the first query is what is learned.
   It pairs at once with an early outcome.
-- An outcome turns a waiting query into a sample. For a settled id it amends the sample.
+- An outcome turns a waiting query into a sample. For a joined id it amends the sample.
 - The watermark is how far the outcomes have come. Only a label that closes an open item moves it,
   so a stalled outcomes feed marks nothing late, whatever else arrives.
 - A deadline is missed once the watermark has passed it by the allowed `lateness`, unless the item's
@@ -13,100 +13,92 @@ holds notes: outcomes that came early, and items that are settled.
 - A query with no deadline expires once the watermark is `max_age` past it. Where `max_age` was set
   and no target is a deadline, the queries' own clock will do too.
 - A note expires once both the labels and the queries are `max_age` past it.
-- Both stores drop their oldest entries when they are full.
+- Both buffers drop their oldest entries when they are full.
 """
 
+import math
 from typing import Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.batch import ASK, FORGET, OUTCOME, SAMPLE
-from stream_knn.engine.clock import READING, SEEN, advance
-from stream_knn.engine.erasures import Log, erase, screen
-from stream_knn.engine.events import (
-    ANSWER,
-    ID,
-    KNOWN,
-    LABEL_CLOCK,
-    MODEL,
-    MOMENT,
-    PREVIOUS,
-    QUERY_CLOCK,
-    ROLE,
-    ROW,
-    TIME,
-    Events,
-    copy_row,
-)
-from stream_knn.engine.join.lateness import ALLOWED, count_on_time, count_overdue, lapse
+from stream_knn.engine.clock import Clock, advance
+from stream_knn.engine.erasures import ErasureLog, record_erasure, screen
+from stream_knn.engine.events import EventHeader, Events
+from stream_knn.engine.join.lateness import count_on_time, count_overdue, lapse
 from stream_knn.engine.join.state import (
-    DUES,
     EARLY,
-    EARLY_COUNT,
-    EMITTED,
-    EXPIRED,
     GONE,
-    KEY,
-    OVERDUE,
-    OWN_TIME,
-    OWNER,
-    SETTLED,
-    SINCE,
-    STATE,
-    TAIL,
+    JOINED,
     WAITING,
-    Desk,
-    Store,
+    JoinBuffer,
+    JoinState,
+    JoinStatus,
     add_entry,
     expire,
-    expiry_of,
-    is_open,
+    find_entry,
+    mark_joined,
+    open_deadlines,
     release,
-    settle,
-    watch,
+    schedule,
 )
 from stream_knn.engine.labels import DEADLINE, PLAIN, resolve_label
-from stream_knn.index.search_batch import NONE
-from stream_knn.jit.compile import helper, inline, kernel
-from stream_knn.jit.hashmap import ABSENT, lookup, store
-from stream_knn.jit.heap import DUE, pop
+from stream_knn.jit.basics import NONE, copy_row, fill
+from stream_knn.jit.compile import helper, inline, kernel, spliced
+from stream_knn.jit.hashmap import ABSENT, HashMap, lookup, put
+from stream_knn.jit.heap import pop
+from stream_knn.structs import Struct, Structs
 
 # Until this many labels have closed an item, their quartile is only the earliest of them.
 _FIRST_CLOSINGS: Final = 4
 
 
-class Incoming(NamedTuple):
-    """What a batch brings beside its events; see `Batch` and `Transit`."""
+class JoinInput(NamedTuple):
+    """A batch's events, and what it brings beside them; see `Batch` and `Transit`."""
 
+    events: Events
     starts: Array
     watermark: float
-    awaited: Array
-    """A table from the key of each awaited label to its place in `awaited_times`."""
+    awaited: HashMap
+    """From the id of each awaited label to its place in `awaited_times`."""
     awaited_times: Array
 
 
-class Outgoing(NamedTuple):
+class JoinCursor(Struct):
+    """How far the join has come through a batch."""
+
+    next_event: int
+    passed: float = -np.inf
+    """What fell due before this time is dealt with ahead of the next event."""
+    emitted: int
+    """The events that the last call passed on."""
+
+
+class JoinOutput(NamedTuple):
+    cursor: Structs[JoinCursor]
     events: Events
-    sources: Array
-    """Where each one's id is: an event's row, -1 less a query's row, or past the events if none."""
-    holders: Array
+    id_rows: Array
+    """For each event passed on, the incoming event that has its id, or NONE."""
+    query_rows: Array
+    """For each event passed on, the waiting query that has its id, or NONE."""
+    held_rows: Array
     """For each incoming event, the row in which it began to wait, or NONE."""
 
 
 @kernel
-def index_awaited(table: Array, ids: Array, times: Array) -> None:
-    """Fill `Incoming.awaited`, with the earliest label of each id."""
+def index_awaited(awaited: HashMap, ids: Array, times: Array) -> None:
+    """Fill `JoinInput.awaited`, with the earliest label of each id."""
     for at in range(len(ids)):
-        other = lookup(table, ids[at] | 1)
+        other = lookup(awaited, ids[at] | 1)
         if other == ABSENT or times[at] < times[other]:
-            store(table, ids[at] | 1, at)
+            put(awaited, ids[at] | 1, at)
 
 
 @inline
 def _fill_gaps(target: Array, source: Array) -> None:
     for at in range(len(target)):
-        target[at] = source[at] if np.isnan(target[at]) else target[at]
+        target[at] = source[at] if math.isnan(target[at]) else target[at]
 
 
 @helper
@@ -118,275 +110,265 @@ def _merge(units: Array, known: Array, given: Array) -> None:
     """
     adds = False
     for target in range(len(units)):
-        adds |= units[target] == PLAIN and np.isnan(known[target]) and not np.isnan(given[target])
+        adds |= (
+            units[target] == PLAIN and math.isnan(known[target]) and not math.isnan(given[target])
+        )
     for target in range(len(units)):
         stands = adds and units[target] == DEADLINE and known[target] < np.inf
-        if not (stands or np.isnan(given[target])):
+        if not (stands or math.isnan(given[target])):
             known[target] = given[target]
 
 
 @helper
-def _emit(outgoing: Outgoing, tally: Array, events: Events, at: int) -> int:
+def _emit(output: JoinOutput, events: Events, at: int) -> int:
     """Pass an event on, and return the row that it got."""
-    row: int = tally[EMITTED]
-    tally[EMITTED] += 1
-    out, outgoing.sources[row] = outgoing.events, at
-    copy_row(events.marks[at], out.marks[row])
-    copy_row(events.times[at], out.times[row])
-    if events.marks[at, ROLE] <= SAMPLE:
+    out, row = output.events, output.cursor[0].emitted
+    output.cursor[0].emitted += 1
+    out.headers[row], output.id_rows[row], output.query_rows[row] = events.headers[at], at, NONE
+    if events.headers[at].role <= SAMPLE:
         copy_row(events.scalars[at], out.scalars[row])
         copy_row(events.vectors[at], out.vectors[row])
     return row
 
 
-@inline
-def _label(out: Events, row: int, role: int, notes: Store, note: int, units: Array) -> None:
+@helper
+def _give_labels(out: Events, row: int, notes: JoinBuffer, note: int, units: Array) -> None:
     """Make an emitted event teach a note's labels."""
-    out.marks[row, ROLE], out.marks[row, ID] = role, notes.marks[note, KEY]
-    out.marks[row, ANSWER] = NONE
+    out.headers[row].id_hash, out.headers[row].answer = notes.entries[note].id_hash, NONE
     for target in range(len(units)):
         start, label = notes.starts[note, target], notes.labels[note, target]
         out.labels[row, target] = resolve_label(units[target], start, label)
 
 
-@inline
-def _recall(outgoing: Outgoing, row: int, queries: Store, query: int) -> None:
-    """Give an emitted sample the features of its query."""
-    out, outgoing.sources[row] = outgoing.events, -1 - query
-    out.marks[row, MODEL] = queries.marks[query, OWNER]
-    out.times[row, TIME] = queries.times[query, OWN_TIME]
+@helper
+def _give_features(output: JoinOutput, row: int, queries: JoinBuffer, query: int) -> None:
+    """Make an emitted event a sample with the features of its query."""
+    out, output.query_rows[row] = output.events, query
+    sample, entry = out.headers[row], queries.entries[query]
+    sample.role, sample.model, sample.time = SAMPLE, entry.model, entry.time
     copy_row(queries.scalars[query], out.scalars[row])
     copy_row(queries.vectors[query], out.vectors[row])
 
 
 @inline
-def _arrival(events: Events, at: int) -> float:
+def _arrival(event: EventHeader) -> float:
     """The time from which an entry for this event ages."""
-    since: float = max(events.times[at, KNOWN], events.times[at, LABEL_CLOCK])
-    return since
+    return max(event.known_at, event.label_clock)
 
 
-@helper
-def _end_wait(queries: Store, desk: Desk, query: int, due: float, now: float) -> None:
-    if due != expiry_of(queries, desk, query):
-        return
-    stretched = queries.times[query, OWN_TIME] + desk.stretch * desk.waits[READING]
+@spliced
+def _end_wait(join: JoinState, queries: JoinBuffer, row: int, due: float, now: float) -> None:
+    """Expire a query that has no deadline, unless slow outcomes have stretched its wait."""
+    query = queries.entries[row]
+    stretched = query.time + join.stretch * join.status[0].waits.reading
     # Age counts from the first time seen.
-    since = now if due == -np.inf else stretched - desk.max_age
-    if since > queries.times[query, SINCE]:
-        queries.times[query, SINCE] = since
-        watch(queries, desk, query)
+    since = now if due == -np.inf else stretched - join.max_age
+    if since > query.since:
+        query.since = since
+        schedule(join, queries, row)
     else:
-        desk.tally[EXPIRED] += 1
-        release(queries, desk, query)
+        join.status[0].expired += 1
+        release(join, queries.ends[0], query)
 
 
 @helper
 def _pass_due(
-    queries: Store,
-    notes: Store,
-    desk: Desk,
-    events: Events,
-    at: int,
-    incoming: Incoming,
-    outgoing: Outgoing,
+    join: JoinState, queries: JoinBuffer, notes: JoinBuffer, given: JoinInput, output: JoinOutput
 ) -> None:
-    """Take the earliest time off the heap, which event `at` has carried the watermark past."""
-    due, key = pop(desk.heap, desk.tally[DUES])
-    desk.tally[DUES] -= 1
-    place = lookup(desk.table, key)
-    waits, entry = place & 1 == 0, place >> 1
-    if place == ABSENT or not (waits or notes.marks[entry, STATE] == SETTLED):
+    """Take the earliest time off the heap, which the last event has carried the watermark past."""
+    status, at = join.status[0], output.cursor[0].next_event - 1
+    due, id_hash = pop(join.heap, status.heap_size)
+    status.heap_size -= 1
+    state, entry = find_entry(join.places, notes.entries, id_hash)
+    awaited = lookup(given.awaited, id_hash)
+    if state in (GONE, EARLY) or (awaited != ABSENT and given.awaited_times[awaited] <= due):
         return
-    awaited = lookup(incoming.awaited, key)
-    if awaited != ABSENT and incoming.awaited_times[awaited] <= due:
-        return
-    entries, missed = queries if waits else notes, 0
-    for target in range(len(desk.units)):
-        is_missed = entries.starts[entry, target] == due and is_open(entries, desk, entry, target)
-        missed |= is_missed << target
+    waits, now = state == WAITING, _arrival(given.events.headers[at])
+    buffer = queries if waits else notes
+    missed = deadlines = open_deadlines(join, buffer, entry)
+    for target in range(len(join.units)):
+        missed &= ~((buffer.starts[entry, target] != due) << target)
     if not missed:
-        if waits:
-            _end_wait(queries, desk, entry, due, _arrival(events, at))
+        if waits and not deadlines and due == queries.entries[entry].since + join.max_age:
+            _end_wait(join, queries, entry, due, now)
         return
-    out, row, note = outgoing.events, _emit(outgoing, desk.tally, events, at), entry
-    outgoing.sources[row], out.times[row, MOMENT] = len(events.marks), np.nan
-    out.marks[row, ROW] = NONE
+    row, note = _emit(output, given.events, at), entry
+    late, output.id_rows[row] = output.events.headers[row], NONE
+    late.role, late.happened_at, late.row = OUTCOME, np.nan, NONE
     if waits:
-        note = settle(queries, notes, desk, entry, _arrival(events, at))
-        _recall(outgoing, row, queries, entry)
-    for target in range(len(desk.units)):
+        note = mark_joined(join, queries, notes, entry, now)
+        _give_features(output, row, queries, entry)
+    for target in range(len(join.units)):
         if missed >> target & 1:
             notes.labels[note, target] = np.inf
-            desk.tally[OVERDUE] += 1
-            count_overdue(desk.lateness)
+            status.overdue += 1
+            count_overdue(status.lateness)
     if waits:
-        watch(notes, desk, note)
-    _label(out, row, SAMPLE if waits else OUTCOME, notes, note, desk.units)
-
-
-@inline
-def _hold(queries: Store, desk: Desk, events: Events, starts: Array, at: int) -> int:
-    query = add_entry(queries, desk, WAITING, events.marks[at, ID], _arrival(events, at))
-    queries.marks[query, OWNER] = events.marks[at, MODEL]
-    queries.times[query, OWN_TIME] = events.times[at, TIME]
-    copy_row(starts[at], queries.starts[query])
-    copy_row(events.scalars[at], queries.scalars[query])
-    copy_row(events.vectors[at], queries.vectors[query])
-    watch(queries, desk, query)
-    return query
+        schedule(join, notes, note)
+    _give_labels(output.events, row, notes, note, join.units)
 
 
 @helper
-def _confirm(notes: Store, desk: Desk, note: int, starts: Array, time: float) -> None:
-    """Settle a note now that the item's features are known. Their record's start times prevail."""
-    desk.tally[EARLY_COUNT] -= notes.marks[note, STATE] == EARLY
-    notes.marks[note, STATE], notes.times[note, OWN_TIME] = SETTLED, time
+def _confirm(status: JoinStatus, notes: JoinBuffer, row: int, starts: Array, time: float) -> None:
+    """Join a note now that the item's features are known. Their record's start times prevail."""
+    note = notes.entries[row]
+    status.early -= note.state == EARLY
+    note.state, note.time = JOINED, time
     for target in range(len(starts)):
-        if not np.isnan(starts[target]):
-            notes.starts[note, target] = starts[target]
+        if not math.isnan(starts[target]):
+            notes.starts[row, target] = starts[target]
 
 
 @inline
-def _is_undelivered(notes: Store, desk: Desk, note: int) -> bool:
-    """Whether a settled item was learned as late, and its outcome is yet to come."""
+def _is_undelivered(units: Array, labels: Array) -> bool:
+    """Whether a joined item was learned as late, and its outcome is yet to come."""
     found = False
-    for target in range(len(desk.units)):
-        found |= desk.units[target] == DEADLINE and notes.labels[note, target] == np.inf
+    for target in range(len(units)):
+        found |= units[target] == DEADLINE and labels[target] == np.inf
     return found
 
 
 @helper
-def _weigh_lateness(notes: Store, desk: Desk, note: int, now: float, was_overdue: bool) -> None:
-    lapse(desk.lateness, now)
-    for target in range(len(desk.units)):
-        due = notes.starts[note, target]
-        if desk.units[target] == DEADLINE and notes.labels[note, target] <= due:
-            count_on_time(desk.lateness, due, now, was_overdue)
+def _take_query(
+    join: JoinState, queries: JoinBuffer, notes: JoinBuffer, given: JoinInput, output: JoinOutput
+) -> None:
+    at, events = output.cursor[0].next_event, given.events
+    query = events.headers[at]
+    state, note = find_entry(join.places, notes.entries, query.id_hash)
+    if state == GONE:
+        output.held_rows[at] = row = add_entry(
+            join, queries, WAITING, query.id_hash, _arrival(query)
+        )
+        queries.entries[row].model, queries.entries[row].time = query.model, query.time
+        copy_row(given.starts[at], queries.starts[row])
+        copy_row(events.scalars[at], queries.scalars[row])
+        copy_row(events.vectors[at], queries.vectors[row])
+        schedule(join, queries, row)
+    elif state == EARLY:
+        _confirm(join.status[0], notes, note, given.starts[at], query.time)
+        row = _emit(output, events, at)
+        # The sample takes its time from its label, never from its query.
+        sample, known = output.events.headers[row], notes.entries[note].since
+        sample.role, sample.row, sample.known_at = SAMPLE, NONE, known
+        sample.happened_at = known if known > -np.inf else np.nan
+        schedule(join, notes, note)
+        _give_labels(output.events, row, notes, note, join.units)
 
 
 @helper
-def _pair(
-    queries: Store,
-    notes: Store,
-    desk: Desk,
-    erasures: Log,
-    events: Events,
-    at: int,
-    starts: Array,
-    outgoing: Outgoing,
+def _take_label(
+    join: JoinState, queries: JoinBuffer, notes: JoinBuffer, given: JoinInput, output: JoinOutput
 ) -> bool:
-    """Apply one event. Returns whether it closed an open item."""
-    role, key, out = events.marks[at, ROLE], events.marks[at, ID], outgoing.events
-    row = _emit(outgoing, desk.tally, events, at)
-    if role == ASK:
-        return False
-    place = lookup(desk.table, key)
-    entry = place >> 1
-    state = GONE if place == ABSENT else notes.marks[entry, STATE] if place & 1 else WAITING
-    if role == FORGET:
-        entries, item_time = queries if state == WAITING else notes, -np.inf
-        if state != GONE:
-            item_time = np.fmax(item_time, entries.times[entry, OWN_TIME])
-            release(entries, desk, entry)
-        erase(erasures, events, at, item_time)
-        return False
-    if role < ASK:
-        if state == GONE:
-            outgoing.holders[at] = _hold(queries, desk, events, starts, at)
-        elif state == EARLY:
-            _confirm(notes, desk, entry, starts[at], events.times[at, TIME])
-            row = _emit(outgoing, desk.tally, events, at)
-            # The sample takes its time from its label, never from its query.
-            out.times[row, KNOWN] = known = notes.times[entry, SINCE]
-            out.times[row, MOMENT], out.marks[row, ROW] = known if known > -np.inf else np.nan, NONE
-            watch(notes, desk, entry)
-            _label(out, row, SAMPLE, notes, entry, desk.units)
-        return False
-    closes = state == WAITING or (state == SETTLED and _is_undelivered(notes, desk, entry))
+    """Apply a sample or an outcome, just emitted. Returns whether it closed an open item."""
+    status, at, row = join.status[0], output.cursor[0].next_event, output.cursor[0].emitted - 1
+    event = given.events.headers[at]
+    state, entry = find_entry(join.places, notes.entries, event.id_hash)
+    was_overdue = state == JOINED and _is_undelivered(join.units, notes.labels[entry])
     note = entry
     if state == WAITING:
-        wait = events.times[at, KNOWN] - queries.times[entry, OWN_TIME]
+        wait = event.known_at - queries.entries[entry].time
         if wait >= 0:
-            advance(desk.waits, wait)
-        note = settle(queries, notes, desk, entry, _arrival(events, at))
+            advance(status.waits, wait)
+        note = mark_joined(join, queries, notes, entry, _arrival(event))
     elif state == GONE:
-        note = add_entry(notes, desk, EARLY, key, _arrival(events, at))
-    if role == SAMPLE:  # it is whole, so nothing of an earlier label stands
-        _confirm(notes, desk, note, starts[at], events.times[at, TIME])
-        notes.labels[note] = np.nan
+        note = add_entry(join, notes, EARLY, event.id_hash, _arrival(event))
+    starts, labels = notes.starts[note], notes.labels[note]
+    if event.role == SAMPLE:  # it is whole, so nothing of an earlier label stands
+        _confirm(status, notes, note, given.starts[at], event.time)
+        fill(labels, np.nan)
     elif state == WAITING:
-        _recall(outgoing, row, queries, entry)
-        role = SAMPLE
-    _fill_gaps(notes.starts[note], starts[at])
-    _merge(desk.units, notes.labels[note], events.labels[at])
+        _give_features(output, row, queries, entry)
+    _fill_gaps(starts, given.starts[at])
+    _merge(join.units, labels, given.events.labels[at])
+    closes = state == WAITING or was_overdue
     if closes:
-        _weigh_lateness(notes, desk, note, events.times[at, QUERY_CLOCK], state == SETTLED)
-    if notes.marks[note, STATE] == SETTLED:
-        watch(notes, desk, note)
-    _label(out, row, role, notes, note, desk.units)
+        lapse(status.lateness, event.query_clock)
+        for target in range(len(join.units)):
+            if join.units[target] == DEADLINE and labels[target] <= starts[target]:
+                count_on_time(status.lateness, starts[target], event.query_clock, was_overdue)
+    if notes.entries[note].state == JOINED:
+        schedule(join, notes, note)
+    _give_labels(output.events, row, notes, note, join.units)
     return closes
 
 
+@spliced
+def _take_forget(
+    join: JoinState,
+    queries: JoinBuffer,
+    notes: JoinBuffer,
+    erasures: ErasureLog,
+    event: EventHeader,
+) -> None:
+    state, row = find_entry(join.places, notes.entries, event.id_hash)
+    buffer, item_time = queries if state == WAITING else notes, -np.inf
+    if state != GONE:
+        item_time = np.fmax(item_time, buffer.entries[row].time)
+        release(join, buffer.ends[0], buffer.entries[row])
+    record_erasure(erasures, event, item_time)
+
+
 @inline
-def _move_watermark(desk: Desk, events: Events, at: int) -> float:
+def _move_watermark(watermark: Clock, units: Array, event: EventHeader) -> float:
     """Take in a label that closed an item, and return the time that is now sure to have passed."""
-    time: float = events.times[at, MOMENT]
-    if np.isnan(time):  # a borrowed time serves to end waits, but never judges a deadline
-        time = events.times[at, KNOWN]
-        for unit in desk.units:
+    time = event.happened_at
+    if math.isnan(time):  # a borrowed time serves to end waits, but never judges a deadline
+        time = event.known_at
+        for unit in units:
             time = -np.inf if unit == DEADLINE else time
     if time == -np.inf:
         return time
-    reading = advance(desk.watermark, time)
-    if desk.watermark[SEEN] < _FIRST_CLOSINGS:  # any other event may bear this one out
-        reading = max(reading, events.times[at, PREVIOUS])
+    reading = advance(watermark, time)
+    if watermark.seen < _FIRST_CLOSINGS:  # any other event may bear this one out
+        reading = max(reading, event.previous_at)
     # The first of a backfill is far behind the clock, and so are the items that wait for the rest.
     return min(reading, time)
 
 
 @kernel
-def pair_all(
-    queries: Store,
-    notes: Store,
-    desk: Desk,
-    erasures: Log,
-    events: Events,
-    incoming: Incoming,
-    outgoing: Outgoing,
-    at: int,
-    passed: float,
-) -> tuple[int, float, bool]:
-    """Pair events from `at`, until they end or `outgoing` or the desk is full.
+def join_events(
+    join: JoinState,
+    queries: JoinBuffer,
+    notes: JoinBuffer,
+    erasures: ErasureLog,
+    given: JoinInput,
+    output: JoinOutput,
+) -> bool:
+    """Go on from the cursor until the events end, or the output or the join is full.
 
-    What fell due before `passed` is dealt with first. Returns the next event, what `passed` has
-    become (minus infinity once nothing is left of it), and whether the desk needs room.
+    Returns whether the join needs room. Every event is passed on, changed or not.
     """
-    desk.tally[EMITTED] = 0
-    while desk.tally[EMITTED] + 2 <= len(outgoing.sources):
-        is_due = desk.tally[DUES] and desk.heap[0, DUE] < passed
-        if not is_due and at == len(events.marks):
-            return at, -np.inf, False
+    status, cursor, events = join.status[0], output.cursor[0], given.events
+    cursor.emitted = 0
+    while cursor.emitted + 2 <= len(output.id_rows):
+        at, is_due = cursor.next_event, status.heap_size and join.heap[0].due < cursor.passed
+        if not is_due and at == len(events.headers):
+            cursor.passed = -np.inf
+            break
         if (
-            queries.ends[TAIL] == len(queries.marks)
-            or notes.ends[TAIL] == len(notes.marks)
-            or desk.tally[DUES] + len(desk.units) > len(desk.heap)
+            queries.ends[0].tail == len(queries.entries)
+            or notes.ends[0].tail == len(notes.entries)
+            or status.heap_size + len(join.units) > len(join.heap)
         ):
-            return at, passed, True
+            return True
         if is_due:
-            _pass_due(queries, notes, desk, events, at - 1, incoming, outgoing)
-            expire(notes, desk, -np.inf)
+            _pass_due(join, queries, notes, given, output)
+            expire(join, notes, -np.inf)
             continue
-        screen(erasures, events, at)
-        role, times = events.marks[at, ROLE], events.times[at]
-        if role != ASK:
-            expire(notes, desk, min(times[LABEL_CLOCK], times[QUERY_CLOCK]))
-            if desk.ages_by_queries:
-                expire(queries, desk, times[QUERY_CLOCK])
-        outgoing.holders[at], passed = NONE, -np.inf
-        if _pair(queries, notes, desk, erasures, events, at, incoming.starts, outgoing):
-            passed = _move_watermark(desk, events, at) - desk.lateness[ALLOWED]
-            passed = min(passed, incoming.watermark)
-        expire(queries if role < ASK else notes, desk, -np.inf)
-        at += 1
-    return at, passed, False
+        event, output.held_rows[at], cursor.passed = events.headers[at], NONE, -np.inf
+        screen(erasures, event, events.scalars[at], events.vectors[at])
+        if event.role != ASK:
+            expire(join, notes, min(event.label_clock, event.query_clock))
+            if join.ages_by_queries:
+                expire(join, queries, event.query_clock)
+        _emit(output, events, at)
+        if event.role < ASK:
+            _take_query(join, queries, notes, given, output)
+        elif event.role == FORGET:
+            _take_forget(join, queries, notes, erasures, event)
+        elif event.role != ASK and _take_label(join, queries, notes, given, output):
+            passed = _move_watermark(status.watermark, join.units, event) - status.lateness.allowed
+            cursor.passed = min(passed, given.watermark)
+        expire(join, queries if event.role < ASK else notes, -np.inf)
+        cursor.next_event += 1
+    return False

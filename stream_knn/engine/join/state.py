@@ -1,173 +1,194 @@
-"""Where the join keeps its entries: two stores, a table of ids and a heap of deadlines."""
+"""Where the join keeps its entries: two buffers, a map of ids and a heap of deadlines."""
 
+import math
 from typing import Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.events import copy_row
+from stream_knn.engine.clock import Clock
+from stream_knn.engine.erasures import QueueEnds
+from stream_knn.engine.join.lateness import Lateness
 from stream_knn.engine.labels import DEADLINE
+from stream_knn.jit.basics import NONE, copy_row, fill
 from stream_knn.jit.compile import helper, inline, kernel
-from stream_knn.jit.hashmap import remove, store
-from stream_knn.jit.heap import push
+from stream_knn.jit.hashmap import ABSENT, HashMap, lookup, put, remove
+from stream_knn.jit.heap import HeapEntry, push
+from stream_knn.structs import Struct, Structs
 
-# Columns of `Store.marks`.
-STATE: Final = 0
-KEY: Final = 1
-OWNER: Final = 2  # the model
-
+# The states of an entry.
 GONE: Final = 0
-WAITING: Final = 1
-EARLY: Final = 2
-SETTLED: Final = 3
-
-# Columns of `Store.times`.
-SINCE: Final = 0  # the time from which the entry ages; minus infinity before there is any
-OWN_TIME: Final = 1  # the `time` of the item's query
-
-# Entries of `Store.ends`.
-HEAD: Final = 0
-TAIL: Final = 1
-HELD: Final = 2
-
-# Entries of `Desk.tally`.
-EARLY_COUNT: Final = 0
-OVERDUE: Final = 1
-EXPIRED: Final = 2
-UNMATCHED: Final = 3
-DUES: Final = 4  # entries in the heap
-EMITTED: Final = 5
+WAITING: Final = 1  # a query that waits for its outcome
+EARLY: Final = 2  # an outcome that waits for its query
+JOINED: Final = 3  # an item that has been learned, and may yet be amended
 
 
-class Store(NamedTuple):
-    """Entries in order of arrival, in rows [HEAD, TAIL). Queries have points, notes have labels."""
+class JoinEntry(Struct):
+    state: int
+    id_hash: int
+    model: int
+    since: float
+    """The time from which it ages; minus infinity before the stream has had any."""
+    time: float
+    """The `time` of the item's query."""
 
-    ends: Array
-    marks: Array
-    times: Array
+
+class JoinBuffer(NamedTuple):
+    """The buffer of *queries* holds their points. The buffer of *notes* holds labels instead."""
+
+    ends: Structs[QueueEnds]
+    entries: Structs[JoinEntry]
     starts: Array
+    """float64 [rows, targets]; see `Batch.starts`."""
     labels: Array
     """As given: for a deadline or a duration, the time that ends it."""
     scalars: Array
     vectors: Array
 
 
-class Desk(NamedTuple):
-    tally: Array
-    table: Array
-    """Key to twice the row, plus 1 for a note."""
-    heap: Array
+class JoinStatus(Struct):
+    """The first four are counts; see `Stats`."""
+
+    early: int
+    overdue: int
+    expired: int
+    unmatched: int
+    heap_size: int
+    watermark: Clock
+    """Of the outcomes that closed an item."""
+    waits: Clock
+    """Of how long their queries had waited, so it reads the lower quartile of that."""
+    lateness: Lateness
+
+
+class JoinState(NamedTuple):
+    """All but the buffers."""
+
+    status: Structs[JoinStatus]
+    places: HashMap
+    """From an id to twice the row of its entry, plus 1 for a note; see `find_entry`."""
+    heap: Structs[HeapEntry]
     units: Array
-    watermark: Array
-    """A `clock` of the outcomes that closed an item."""
-    waits: Array
-    """A `clock` of how long their queries had waited, which reads the lower quartile of that."""
-    lateness: Array
+    """See `target_units`."""
     size: int
     max_age: float
     stretch: float
-    """No query expires before this many times that wait."""
+    """No query expires before this many times the usual wait."""
     ages_by_queries: bool
     """Whether a query expires by the queries' clock too, and so while no outcome comes at all."""
 
 
-@helper
-def release(entries: Store, desk: Desk, row: int) -> None:
-    desk.tally[EARLY_COUNT] -= entries.marks[row, STATE] == EARLY
-    entries.marks[row, STATE] = GONE
-    entries.ends[HELD] -= 1
-    remove(desk.table, entries.marks[row, KEY])
+@inline
+def _index_entry(places: HashMap, entry: JoinEntry, row: int) -> None:
+    put(places, entry.id_hash, 2 * row + (entry.state != WAITING))
+
+
+@inline
+def find_entry(places: HashMap, notes: Structs[JoinEntry], id_hash: int) -> tuple[int, int]:
+    """An id's state, and its row among the queries or the notes."""
+    place = lookup(places, id_hash)
+    if place == ABSENT:
+        return GONE, NONE
+    return notes[place >> 1].state if place & 1 else WAITING, place >> 1
 
 
 @helper
-def expire(entries: Store, desk: Desk, clock: float) -> None:
-    """Drop the oldest entries while there are too many, or they are too old at `clock`."""
-    ends = entries.ends
-    while ends[HEAD] < ends[TAIL]:
-        state, times = entries.marks[ends[HEAD], STATE], entries.times[ends[HEAD]]
-        if state != GONE:
-            if times[SINCE] == -np.inf < clock:  # age counts from the first time seen
-                for row in range(ends[HEAD], ends[TAIL]):
-                    entries.times[row, SINCE] = max(entries.times[row, SINCE], clock)
-            if ends[HELD] <= desk.size and not times[SINCE] < clock - desk.max_age:
-                return
-            desk.tally[EXPIRED] += state == WAITING
-            desk.tally[UNMATCHED] += state == EARLY
-            release(entries, desk, ends[HEAD])
-        ends[HEAD] += 1
-
-
-@helper
-def add_entry(entries: Store, desk: Desk, state: int, key: int, since: float) -> int:
+def add_entry(join: JoinState, buffer: JoinBuffer, state: int, id_hash: int, since: float) -> int:
     """Begin a blank entry, and return its row."""
-    row: int = entries.ends[TAIL]
-    entries.ends[TAIL] += 1
-    entries.ends[HELD] += 1
-    desk.tally[EARLY_COUNT] += state == EARLY
-    entries.marks[row, STATE], entries.marks[row, KEY], entries.marks[row, OWNER] = state, key, 0
-    entries.times[row, SINCE], entries.times[row, OWN_TIME] = since, np.nan
-    entries.starts[row], entries.labels[row] = np.nan, np.nan
-    store(desk.table, key, 2 * row + (state != WAITING))
+    ends = buffer.ends[0]
+    row, entry = ends.tail, buffer.entries[ends.tail]
+    ends.tail += 1
+    ends.held += 1
+    join.status[0].early += state == EARLY
+    entry.state, entry.id_hash, entry.model, entry.since, entry.time = (
+        state,
+        id_hash,
+        0,
+        since,
+        np.nan,
+    )
+    fill(buffer.starts[row], np.nan)
+    fill(buffer.labels[row], np.nan)
+    _index_entry(join.places, entry, row)
     return row
 
 
-@inline
-def is_open(entries: Store, desk: Desk, row: int, target: int) -> bool:
-    """Whether a target has a deadline that an entry can still miss.
+@helper
+def release(join: JoinState, ends: QueueEnds, entry: JoinEntry) -> None:
+    join.status[0].early -= entry.state == EARLY
+    entry.state = GONE
+    ends.held -= 1
+    remove(join.places, entry.id_hash)
+
+
+@helper
+def expire(join: JoinState, buffer: JoinBuffer, clock: float) -> None:
+    """Drop the oldest entries while there are too many, or they are too old at `clock`."""
+    ends, status = buffer.ends[0], join.status[0]
+    while ends.head < ends.tail:
+        oldest = buffer.entries[ends.head]
+        if oldest.state != GONE:
+            if oldest.since == -np.inf < clock:  # age counts from the first time seen
+                for row in range(ends.head, ends.tail):
+                    buffer.entries[row].since = max(buffer.entries[row].since, clock)
+            if ends.held <= join.size and not oldest.since < clock - join.max_age:
+                return
+            status.expired += oldest.state == WAITING
+            status.unmatched += oldest.state == EARLY
+            release(join, ends, oldest)
+        ends.head += 1
+
+
+@helper
+def open_deadlines(join: JoinState, buffer: JoinBuffer, row: int) -> int:
+    """A bit for each target that has a deadline which an entry can still miss.
 
     A query that came long after both its times cannot: its outcome may have come and expired.
     """
-    due = entries.starts[row, target]
-    if desk.units[target] != DEADLINE or np.isnan(due):
-        return False
-    if entries.marks[row, STATE] != WAITING:
-        return bool(np.isnan(entries.labels[row, target]))
-    since, time = entries.times[row, SINCE], entries.times[row, OWN_TIME]
-    return not (due < since and time < since - desk.max_age)
-
-
-@inline
-def expiry_of(queries: Store, desk: Desk, row: int) -> float:
-    """When a query's wait ends. With an open deadline it has no end but that, and this is NaN."""
-    for target in range(len(desk.units)):
-        if is_open(queries, desk, row, target):
-            return np.nan
-    expiry: float = queries.times[row, SINCE] + desk.max_age
-    return expiry
+    entry, targets = buffer.entries[row], 0
+    for target in range(len(join.units)):
+        due = buffer.starts[row, target]
+        if join.units[target] == DEADLINE and due == due:
+            if entry.state == WAITING:
+                is_open = not (due < entry.since and entry.time < entry.since - join.max_age)
+            else:
+                is_open = math.isnan(buffer.labels[row, target])
+            targets |= is_open << target
+    return targets
 
 
 @helper
-def watch(entries: Store, desk: Desk, row: int) -> None:
+def schedule(join: JoinState, buffer: JoinBuffer, row: int) -> None:
     """Put an entry's open deadlines on the heap, or else the end of a query's wait."""
-    key, waits = entries.marks[row, KEY], entries.marks[row, STATE] == WAITING
-    for target in range(len(desk.units)):
-        if is_open(entries, desk, row, target):
-            push(desk.heap, desk.tally[DUES], entries.starts[row, target], key)
-            desk.tally[DUES] += 1
-            if not waits:  # the note must outlast its deadline
-                since = max(entries.times[row, SINCE], entries.starts[row, target])
-                entries.times[row, SINCE] = since
-    expiry = expiry_of(entries, desk, row) if waits else np.nan
-    if not np.isnan(expiry):
-        push(desk.heap, desk.tally[DUES], expiry, key)
-        desk.tally[DUES] += 1
+    entry, status, targets = buffer.entries[row], join.status[0], open_deadlines(join, buffer, row)
+    for target in range(len(join.units)):
+        if targets >> target & 1:
+            push(join.heap, status.heap_size, buffer.starts[row, target], entry.id_hash)
+            status.heap_size += 1
+            if entry.state != WAITING:  # the note must outlast its deadline
+                entry.since = max(entry.since, buffer.starts[row, target])
+    if entry.state == WAITING and not targets:
+        push(join.heap, status.heap_size, entry.since + join.max_age, entry.id_hash)
+        status.heap_size += 1
 
 
 @kernel
-def enter_store(entries: Store, desk: Desk) -> None:
-    """Enter a store that has no gaps in a fresh table and heap."""
-    for row in range(entries.ends[TAIL]):
-        state = entries.marks[row, STATE]
-        store(desk.table, entries.marks[row, KEY], 2 * row + (state != WAITING))
-        if state in (WAITING, SETTLED):
-            watch(entries, desk, row)
+def index_buffer(join: JoinState, buffer: JoinBuffer) -> None:
+    """Enter a buffer that has no gaps in a fresh map and heap."""
+    for row in range(buffer.ends[0].tail):
+        _index_entry(join.places, buffer.entries[row], row)
+        if buffer.entries[row].state != EARLY:
+            schedule(join, buffer, row)
 
 
 @helper
-def settle(queries: Store, notes: Store, desk: Desk, query: int, since: float) -> int:
+def mark_joined(
+    join: JoinState, queries: JoinBuffer, notes: JoinBuffer, row: int, since: float
+) -> int:
     """Replace a waiting query by a note, and return the note's row."""
-    release(queries, desk, query)
-    note = add_entry(notes, desk, SETTLED, queries.marks[query, KEY], since)
-    notes.times[note, OWN_TIME] = queries.times[query, OWN_TIME]
-    copy_row(queries.starts[query], notes.starts[note])
+    query = queries.entries[row]
+    release(join, queries.ends[0], query)
+    note = add_entry(join, notes, JOINED, query.id_hash, since)
+    notes.entries[note].time = query.time
+    copy_row(queries.starts[row], notes.starts[note])
     return note

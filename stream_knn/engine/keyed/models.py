@@ -11,48 +11,49 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.batch import FORGET, SAMPLE
 from stream_knn.engine.context import EngineContext
-from stream_knn.engine.events import LABEL_CLOCK, MODEL, ROLE, ROW, Events
+from stream_knn.engine.events import Events
 from stream_knn.engine.keyed.router import KeyRouter
 from stream_knn.engine.learner.learner import Learner
-from stream_knn.engine.learner.window_state import COUNTS
 from stream_knn.engine.output import OutputBuffers
-from stream_knn.window import KEY
+from stream_knn.engine.stats import add_counters
 
 
 class KeyedModels:
-    def __init__(self, plan: EngineContext, blank: Learner) -> None:
+    def __init__(self, context: EngineContext, blank: Learner) -> None:
         """`blank` stays empty, and answers for the keys that have no model."""
-        self._plan, self._blank, self._limit = plan, blank, plan.config.model.max_keys
+        self._context, self._blank, self._limit = context, blank, context.config.model.max_keys
         self.learners: dict[int, Learner] = {}
         """By the number of the key."""
-        self._directory = KeyRouter(self._live_keys)
+        self._router = KeyRouter(self._live_ids)
         self._next_expiry = -np.inf
         """No model's samples are all too old before the labels' clock reads this."""
 
-    def process(self, events: Events, ids: Array, answers: OutputBuffers) -> None:
+    def process(self, events: Events, ids: Array, output: OutputBuffers) -> None:
         """Hand each event to its model. Only as many of the events count as there are ids."""
-        marks = events.marks[: len(ids)]
-        new = set(marks[marks[:, ROLE] == SAMPLE, MODEL].tolist()).difference(self.learners)
+        headers = events.headers[: len(ids)]
+        new = set(headers["model"][headers["role"] == SAMPLE].tolist()).difference(self.learners)
         if len(self.learners) + len(new) > self._limit:
-            self._process_at_limit(events, ids, answers)
+            self._process_at_limit(events, ids, output)
         else:
-            self._dispatch(events, ids, 0, len(ids), answers)
+            self._dispatch(events, ids, 0, len(ids), output)
 
-    def _process_at_limit(self, events: Events, ids: Array, answers: OutputBuffers) -> None:
+    def _process_at_limit(self, events: Events, ids: Array, output: OutputBuffers) -> None:
         """Stop at each sample that may need a new model, since room depends on all before it."""
-        roles, start = events.marks[: len(ids), ROLE], 0
+        roles, start = events.headers["role"][: len(ids)], 0
         samples, forgets = (roles == SAMPLE).nonzero()[0], (roles == FORGET).cumsum()
-        cause = f"{self._plan.config.fields.key}: a new key, past model.max_keys = {self._limit}"
-        for at, number in zip(samples.tolist(), events.marks[samples, MODEL].tolist(), strict=True):
+        cause = f"{self._context.config.fields.key}: a new key, past model.max_keys = {self._limit}"
+        for at, number in zip(
+            samples.tolist(), events.headers["model"][samples].tolist(), strict=True
+        ):
             if number in self.learners and forgets[at] == (forgets[start - 1] if start else 0):
                 continue
-            self._dispatch(events, ids, start, at, answers)
-            if number in self.learners or self._has_room(events.times[at, LABEL_CLOCK]):
-                self._dispatch(events, ids, at, at + 1, answers)
+            self._dispatch(events, ids, start, at, output)
+            if number in self.learners or self._has_room(events.headers["label_clock"][at]):
+                self._dispatch(events, ids, at, at + 1, output)
             else:
-                answers.refuse(events.marks.item(at, ROW), cause)
+                output.refuse(events.headers["row"].item(at), cause)
             start = at + 1
-        self._dispatch(events, ids, start, len(ids), answers)
+        self._dispatch(events, ids, start, len(ids), output)
 
     def _has_room(self, clock: float) -> bool:
         """A key that has gone quiet evicts nothing itself, so at the limit it is looked at here."""
@@ -61,32 +62,32 @@ class KeyedModels:
             for number in [number for number, expiry in expiries.items() if expiry < clock]:
                 self.retire(number)
             # A model that begins later expires no sooner than one that began now.
-            latest = clock + (self._plan.config.window.max_age or np.inf)
+            latest = clock + (self._context.config.window.max_age or np.inf)
             self._next_expiry = min([latest, *(expiries[number] for number in self.learners)])
         return len(self.learners) < self._limit
 
     def _dispatch(
-        self, events: Events, ids: Array, start: int, stop: int, answers: OutputBuffers
+        self, events: Events, ids: Array, start: int, stop: int, output: OutputBuffers
     ) -> None:
         if start == stop:
             return
-        rows, runs = self._directory.route(events.marks[start:stop])
+        rows, groups = self._router.route(events.headers[start:stop])
         if start:
             rows += start
         events, ids = events.take(rows), ids[rows]
-        for number, first, last in runs:
+        for number, first, last in groups:
             learner = self.learners.get(number)
-            if learner is None and SAMPLE in events.marks[first:last, ROLE]:
-                key = self._plan.names.key_texts[number]
-                learner = self.learners[number] = Learner(self._plan, key)
-            (learner or self._blank).process(events, ids, first, last, answers)
+            if learner is None and SAMPLE in events.headers["role"][first:last]:
+                key = self._context.vocabulary.key_texts[number]
+                learner = self.learners[number] = Learner(self._context, key)
+            (learner or self._blank).process(events, ids, first, last, output)
             if learner is not None and not learner.window.hi:
                 self.retire(number)
 
     def retire(self, number: int) -> None:
         """Drop a key's model, and keep its counts."""
-        self._plan.retired += self.learners.pop(number).tally[COUNTS]
+        add_counters(self._context.retired, self.learners.pop(number).counters)
 
-    def _live_keys(self) -> Iterator[tuple[int, Array]]:
+    def _live_ids(self) -> Iterator[tuple[int, Array]]:
         for number, each in self.learners.items():
-            yield number, each.window.rows.stamps[each.window.live_rows(), KEY]
+            yield number, each.window.samples.headers["id_hash"][each.window.live_rows()]

@@ -1,8 +1,9 @@
-"""One model: a window, its index, its geometry and its estimator.
+"""One model: a window, its index, its distance and its estimator.
 
-Events are handled in rounds. The ledger applies them and plans probes; the index searches the
-probes together; the estimator answers and learns from them in order. A round ends at each *cut*,
-a fixed sample count, which is the only place where scales, weights and graphs change.
+Events are handled in rounds. `apply_events` changes the window and requests searches; the index
+makes the searches together; the estimator answers and learns from them in order. A round ends at
+each *refresh point*, a fixed sample count, which is the only place where scales, weights and graphs
+change.
 """
 
 from typing import Any
@@ -10,29 +11,45 @@ from typing import Any
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.classes import MAX_CLASSES, MEMBERS, Classes
-from stream_knn.engine.context import CUT_EVERY, EngineContext
-from stream_knn.engine.estimators.adaptive.estimator import Adaptive
+from stream_knn.engine.classes import MAX_CLASSES, Classes
+from stream_knn.engine.context import REFRESH_EVERY, EngineContext
+from stream_knn.engine.estimators.adaptive.estimator import AdaptiveEstimator
 from stream_knn.engine.estimators.base import Estimator
 from stream_knn.engine.estimators.knn import KNNEstimator
-from stream_knn.engine.events import ROW, Events
-from stream_knn.engine.learner import window_state, window_update
+from stream_knn.engine.events import Events
+from stream_knn.engine.learner import window_update
 from stream_knn.engine.learner.relearning import window_events
-from stream_knn.engine.learner.support import NEAREST, REFERENCE, REFERENCE_EVERY, report
+from stream_knn.engine.learner.support import (
+    REFERENCE_EVERY,
+    describe_neighbors,
+    new_support,
+    reference_of,
+)
+from stream_knn.engine.learner.window_state import (
+    FeatureStatus,
+    LearnerStatus,
+    WindowState,
+    count_window,
+)
+from stream_knn.engine.learner.window_update import MIN_ANONYMOUS, apply_events, request_newest
 from stream_knn.engine.output import OutputBuffers
+from stream_knn.engine.stats import Counters, add_counters
 from stream_knn.features.distance import find_units
-from stream_knn.features.scaling import Scales, estimate_scales
-from stream_knn.index.ann.index import ApproximateIndex
-from stream_knn.index.auto import choose_index
+from stream_knn.features.kinds import DISCRETE
+from stream_knn.features.scaling import Fence, Scales, estimate_scales
+from stream_knn.index.auto import choose_index, new_index
+from stream_knn.index.base import Index
 from stream_knn.index.exact.index import ExactIndex
-from stream_knn.index.search_batch import NONE, Index
-from stream_knn.jit.hashmap import LOAD, new_table, store_all
-from stream_knn.window import CLOCK_AT, HI, KNOWN_AT, LIVE, Window
+from stream_knn.jit.basics import NONE
+from stream_knn.jit.hashmap import MAX_LOAD, new_map, put_all
+from stream_knn.structs import Structs, assign
+from stream_knn.window import Window
 
-# Scales are estimated afresh at every cut up to this count, then this often; a large window
+# Scales are estimated afresh at every refresh up to this count, then this often; a large window
 # changes more slowly, and waits four times as long.
-RESCALE_EVERY = 1024
-SCALE_ROWS = 2048
+_RESCALE_EVERY = 1024
+_LARGE_WINDOW = 16 * _RESCALE_EVERY
+_SCALE_ROWS = 2048
 # A window moves whenever it runs out of room. It begins with room for few values, since each key
 # has one, and later keeps a quarter spare, as long as that is little memory.
 _FIRST_VALUES = 512
@@ -40,133 +57,134 @@ _SPARE_VALUES = 200_000
 
 
 class Learner:
-    def __init__(self, plan: EngineContext, key: str | None = None) -> None:
-        self.plan, self._key = plan, key
+    def __init__(self, context: EngineContext, key: str | None = None) -> None:
+        self._context, self._key = context, key
         self._begin()
 
     def _begin(self) -> None:
-        plan, config, layout = self.plan, self.plan.config, self.plan.layout
-        self.window = Window(layout, len(config.targets))
-        self.tally = np.zeros(window_state.TALLY_SIZE, np.int64)
-        self.window.bounds = self.tally[: LIVE + 1]
-        self.tally[window_state.NEXT_CUT] = 1
-        self.tally[window_state.MAX_SIZE] = config.window.size
-        # The textbook estimator learns only its support and its intervals.
-        self.tally[window_state.TEACH_EVERY] = 1 if config.model.adaptive else REFERENCE_EVERY
-        features = np.zeros((len(layout.names), window_state.IS_RARE + 1), np.int64)
-        features[:, window_state.COLUMN] = np.where(
-            layout.is_long, -1 - layout.starts, layout.starts
+        context, config, encoding = self._context, self._context.config, self._context.encoding
+        self._status = LearnerStatus.new(
+            # The textbook estimator learns only its support and its intervals.
+            evaluate_every=1 if config.model.adaptive else REFERENCE_EVERY,
+            max_size=config.window.size,
+            max_age=config.window.max_age or np.inf,
         )
-        features[:, window_state.IS_CATEGORY] = layout.is_category
-        self._classes = classes = Classes(plan.targets)
-        max_age = float(config.window.max_age or np.inf)
-        self._books = window_state.Books(self.tally, new_table(0), features, classes.table, max_age)
-        self._reference, self._taught = np.zeros(REFERENCE, np.float32), 0
-        self._needed = (
-            min(NEAREST, config.window.size) if config.model.adaptive else config.model.listed
+        self.counters: Structs[Counters] = self._status["counters"]
+        self.window = Window(encoding, len(config.targets), self._status)
+        features = FeatureStatus.new(
+            len(encoding.names),
+            start=encoding.starts,
+            is_long=encoding.is_long,
+            is_category=encoding.comparisons == DISCRETE,
         )
+        self._classes = classes = Classes(context.targets)
+        self._state = WindowState(self._status, new_map(0), features, classes.table)
+        self._support = new_support(config)
         self.estimator: Estimator = (
-            Adaptive(plan, classes, self._key)
+            AdaptiveEstimator(context, classes, self._key)
             if config.model.adaptive
-            else KNNEstimator(plan, classes)
+            else KNNEstimator(context, classes)
         )
         self.index: Index = ExactIndex(self.window)
         self._rescale()
-        self._measure()
+        self._set_distance()
         self._choose_index()
 
     def process(
-        self, events: Events, ids: Array, at: int, stop: int, answers: OutputBuffers
+        self, events: Events, ids: Array, at: int, stop: int, output: OutputBuffers
     ) -> None:
         """Handle the events from `at` to `stop`."""
-        probes, sources, sheet = self.plan.probes, self.plan.sources, answers.sheet
+        searches, id_sources = self._context.searches, self._context.id_sources
         while at < stop:
-            window, rows = self.window, self.window.rows
-            reason, at, count, added, amends = window_update.apply(
-                rows, self._books, events, at, stop, probes, sheet.flags, sheet.counts, sources
+            window, samples = self.window, self.window.samples
+            reason, at, count, added, amends = apply_events(
+                samples,
+                self._state,
+                events,
+                (at, stop),
+                searches,
+                output.neighbors.flags,
+                id_sources,
             )
             if added:
-                end = self.tally.item(HI) - rows.base
+                end = window.hi - samples.base
                 if amends:
-                    window.ids[end - added : end] = self._amended_ids(ids, added)
+                    window.ids[end - added : end] = self._amended_ids(ids, id_sources[:added])
                 elif added == 1:  # as in single calls, and with many keys: slices cost more
-                    window.ids[end - 1] = ids[sources.item(0)]
+                    window.ids[end - 1] = ids[id_sources.item(0)]
                 else:
-                    window.ids[end - added : end] = ids[sources[:added]]
+                    window.ids[end - added : end] = ids[id_sources[:added]]
             if count:
-                self.index.search(probes, count)
+                self.index.search(searches, count)
                 if reason == window_update.AUDIT:
-                    self.index.audit(probes, count - 1)
-                    self.tally[window_state.AUDIT_EVERY] = self.index.audit_gap
-                self.answer(count, answers)
+                    self.index.audit(searches, count - 1)
+                    self._status["audit_every"] = self.index.audit_gap
+                self._answer(count, output)
             if reason == window_update.DONE:
                 return
-            if reason == window_update.CUT:
-                self._cut()
+            if reason == window_update.REFRESH:
+                self._refresh()
             elif reason == window_update.NEEDS_ROOM:
                 self._make_room()
             elif reason == window_update.NEW_CLASS:
-                at += self._admit_classes(events, at, answers)
+                at += self._admit_classes(events, at, output)
             elif reason == window_update.RESCALE:
                 self._rescale()
-                self._measure()
+                self._set_distance()
             elif reason == window_update.START_OVER:
                 self._relearn(self.state(only_samples=True))
-            if self.tally.item(window_state.VACATED):
+            if self._status["has_vacated"].item():
                 self._drop_classes()
 
-    def _amended_ids(self, ids: Array, added: int) -> Array:
-        sources = self.plan.sources[:added]
+    def _amended_ids(self, ids: Array, sources: Array) -> Array:
         found: Array = ids.take(sources, mode="clip")
-        found[sources < 0] = self.window.ids[-1 - sources[sources < 0]]
+        found[sources < 0] = self.window.ids[~sources[sources < 0]]
         return found
 
-    def answer(self, count: int, answers: OutputBuffers) -> None:
-        """Answer, or learn from, the first `count` probes, which have been searched."""
-        plan, rows, ids = self.plan, self.window.rows, self.window.ids
-        self._taught, answered, first = report(
-            rows,
-            plan.probes,
+    def _answer(self, count: int, output: OutputBuffers) -> None:
+        """Answer, or learn from, the first `count` searches, which have been made."""
+        samples, ids, answered = self.window.samples, self.window.ids, self._context.answered
+        answers = describe_neighbors(
+            samples,
+            self._context.searches,
             count,
-            answers.sheet,
-            plan.listing,
-            plan.slots,
-            self._reference,
-            self._taught,
-            self.scales.fences,
-            self._needed,
-            plan.config.model.false_alarm_rate,
-            plan.layout.cosine,
-            answers.enter(self._classes.names),
+            (self._support, self._scales.fences),
+            output.enter(self._classes.names),
+            output.neighbors,
+            answered,
         )
-        if answered and len(ids):
-            listing, listed = plan.listing[:answered], answers.predictions.neighbor_ids
-            if first == NONE:
-                listed[plan.slots[:answered]] = ids[listing]
-            else:  # in any mode but "raise", NumPy writes straight to `out`
-                ids.take(listing, None, listed[first : first + answered], "clip")
-        if drifts := self.estimator.estimate(rows, count, answers):
-            self.tally[window_state.DRIFT_EVENTS] += drifts
+        if answers and len(ids):
+            rows, listed = output.neighbors.rows, output.predictions.neighbor_ids
+            if answers == len(rows):  # in any mode but "raise", NumPy writes straight to `out`
+                ids.take(rows, None, listed, "clip")
+            else:
+                listed[answered[:answers]] = ids[rows[answered[:answers]]]
+        if drifts := self.estimator.predict_and_update(samples, count, output):
+            self.counters["drift_events"] += drifts
 
     def _make_room(self) -> None:
-        live, width = self.window.live, self.plan.layout.width
-        least = min(2 * CUT_EVERY, live + 8 + _FIRST_VALUES // width)
+        live, width = self.window.live, self._context.encoding.width
+        least = min(2 * REFRESH_EVERY, live + 8 + _FIRST_VALUES // width)
         self.window.reserve(max(least, min(live // 4, _SPARE_VALUES // width)))
-        entries = int(self.tally[window_state.ENTRIES]) + 1 + len(self._books.features)
-        if entries > LOAD * len(self._books.table):
-            table = new_table(entries)
-            store_all(table, self._books.table)
-            self._books = self._books._replace(table=table)
+        if self._needed_entries > MAX_LOAD * len(self._state.table):
+            table = new_map(self._needed_entries)
+            put_all(table, self._state.table)
+            self._state = self._state._replace(table=table)
 
-    def _admit_classes(self, events: Events, at: int, answers: OutputBuffers) -> bool:
+    @property
+    def _needed_entries(self) -> int:
+        """The size of the map once one more sample is in it."""
+        return int(self._status["entries"].item()) + 1 + len(self._state.features)
+
+    def _admit_classes(self, events: Events, at: int, output: OutputBuffers) -> bool:
         """Give an event's new classes their slots. Returns whether it is refused instead."""
-        classes, labels, row = self._classes, events.labels[at], events.marks.item(at, ROW)
-        texts, new = self.plan.names.codes.texts, classes.lacking(labels)
+        classes, labels, row = self._classes, events.labels[at], events.headers["row"].item(at)
+        texts, new = self._context.vocabulary.codes.texts, classes.lacking(labels)
         # A label that was refused before may come again from the join, and have no name by now.
         if barred := [each for each in new if classes.is_full(each) or labels[each] not in texts]:
-            name = list(self.plan.config.targets)[barred[0]]
+            name = list(self._context.config.targets)[barred[0]]
             if labels[barred[0]] in texts:
-                answers.refuse(row, f"{name}: a new class, past the limit of {MAX_CLASSES}")
+                output.refuse(row, f"{name}: a new class, past the limit of {MAX_CLASSES}")
                 if row != NONE:
                     return True
             labels[barred] = np.nan
@@ -178,7 +196,7 @@ class Learner:
         return False
 
     def _drop_classes(self) -> None:
-        self.tally[window_state.VACATED] = False
+        self._status["has_vacated"] = False
         if vacated := self._classes.take_vacated():
             for target, slot in vacated:
                 self.estimator.drop_class(target, slot)
@@ -189,139 +207,135 @@ class Learner:
     def _resize_classes(self, target: int, spare: int) -> None:
         if (former := self._classes.resize(target, spare)) is None:
             return
-        self._books = self._books._replace(classes=self._classes.table)
+        self._state = self._state._replace(classes=self._classes.table)
         self.estimator.move_classes(target, former)
         # Dead samples may name any slot, but are never read again.
         slots = np.full(MAX_CLASSES + 1, np.nan)
         slots[former[former != NONE]] = np.flatnonzero(former != NONE)
-        labels = self.window.rows.labels[self.window.span, target]
+        labels = self.window.samples.labels[self.window.span, target]
         labels[:] = slots[np.fmin(labels, MAX_CLASSES).astype(np.intp)]
 
-    def _cut(self) -> None:
-        window = self.window
-        hi = window.hi
-        self.tally[window_state.NEXT_CUT] = min(2 * hi, hi + CUT_EVERY)
-        if hi - window.lo - window.live > self.plan.config.window.size // 2 + CUT_EVERY:
+    def _refresh(self) -> None:
+        window, hi = self.window, self.window.hi
+        self._status["next_refresh"] = next_refresh = min(2 * hi, hi + REFRESH_EVERY)
+        if hi - window.lo - window.live > self._context.config.window.size // 2 + REFRESH_EVERY:
             window.compact()
-            self._enter_window()
+            self._count_window()
             self._begin_index(self.index.name)
-        period = RESCALE_EVERY * (4 if window.live > 16 * RESCALE_EVERY else 1)
+        period = _RESCALE_EVERY * (4 if window.live > _LARGE_WINDOW else 1)
         if rescales := hi < period or hi % period == 0:
             self._rescale()
-        if self.estimator.settle(hi, int(self.tally[window_state.NEXT_CUT])) or rescales:
-            self._measure()
+        if self.estimator.refresh(hi, next_refresh) or rescales:
+            self._set_distance()
         if rescales:
             self._choose_index()
-        self.index.settle()
+        self.index.refresh()
         self._audit_by_samples()
 
     def _audit_by_samples(self) -> None:
         """Samples count toward audits too, so that the search is right before the first query."""
-        self.tally[window_state.AUDIT_EVERY] = gap = self.index.audit_gap
-        self.tally[window_state.UNAUDITED] += (gap > 0) * CUT_EVERY // REFERENCE_EVERY
-        if 0 < gap <= self.tally[window_state.UNAUDITED] and self.window.live:
-            self.tally[window_state.UNAUDITED] = 0
-            window_update.plan_newest(self.window.rows, self.tally, self.plan.probes)
-            self.index.search(self.plan.probes, 1)
-            self.index.audit(self.plan.probes, 0)
+        status, searches = self._status, self._context.searches
+        status["audit_every"] = gap = self.index.audit_gap
+        if gap:
+            status["unaudited"] += REFRESH_EVERY // REFERENCE_EVERY
+        if 0 < gap <= status["unaudited"].item() and self.window.live:
+            status["unaudited"] = 0
+            request_newest(self.window.samples, self._state, searches)
+            self.index.search(searches, 1)
+            self.index.audit(searches, 0)
 
     def _rescale(self) -> None:
-        rows, chosen = self.window.rows, self.window.spaced_rows(SCALE_ROWS)
-        self._use_scales(estimate_scales(self.plan.layout, rows.scalars, rows.vectors, chosen))
+        samples, rows = self.window.samples, self.window.spaced_rows(_SCALE_ROWS)
+        self._use_scales(
+            estimate_scales(self._context.encoding, samples.scalars, samples.vectors, rows)
+        )
 
     def _use_scales(self, scales: Scales) -> None:
-        self.scales = scales
-        self._units = find_units(self.plan.layout, scales)
-        self._books.features[:, window_state.IS_USUAL] = scales.usual
-        self._books.features[:, window_state.IS_RARE] = scales.present < window_update.FEW
+        self._scales, self._units = scales, find_units(self._context.encoding, scales)
+        self._state.features["is_usual"] = scales.usual
+        self._state.features["is_rare"] = scales.present < MIN_ANONYMOUS
 
-    def _measure(self) -> None:
-        self.geometry = self.estimator.measure(self._units, self.scales)
-        self.index.measure_by(self.geometry, self.scales)
+    def _set_distance(self) -> None:
+        self._metric = self.estimator.build_distance(self._units, self._scales)
+        self.index.set_distance(self._metric, self._scales)
 
     def _choose_index(self) -> None:
-        config, remoteness = self.plan.config, self._reference[: self._taught]
-        name = choose_index(config, self.geometry, self.window.live, self.index, remoteness)
+        config, remoteness = self._context.config, reference_of(self._support)
+        name = choose_index(config, self._metric, self.window.live, self.index, remoteness)
         if name != self.index.name:
             self._begin_index(name)
 
     def _begin_index(self, name: str) -> None:
-        config = self.plan.config
-        if name != "exact":
-            self.index = ApproximateIndex(
-                name, self.window, config.window.size, config.model.recall
-            )
-        else:
-            self.index = ExactIndex(self.window)
-        self.index.measure_by(self.geometry, self.scales)
+        self.index = new_index(name, self.window, self._context.config)
+        self.index.set_distance(self._metric, self._scales)
 
-    def _enter_window(self) -> None:
-        """Rebuild the table from the window."""
-        spare = 1 + len(self._books.features)
-        self._books = self._books._replace(
-            table=new_table(int(self.tally[window_state.ENTRIES]) + spare)
-        )
-        self.tally[window_state.ENTRIES] = self.tally[LIVE] = 0
-        np.minimum(self._classes.table[MEMBERS], 0, out=self._classes.table[MEMBERS])
-        window_state.enter_window(self.window.rows, self._books, self.window.lo)
+    def _count_window(self) -> None:
+        """Rebuild the map and the counts from the window."""
+        self._state = self._state._replace(table=new_map(self._needed_entries))
+        self._status["entries"] = self._status["live"] = self._classes.table["members"] = 0
+        count_window(self.window.samples, self._state)
 
-    def erase(self, keys: Array) -> None:
+    def erase(self, id_hashes: Array) -> None:
         """Keep what is left of these forgotten samples out of every later `state`."""
-        self.window.erase(keys)
-        self.index.note_forgotten(keys)
+        self.window.erase(id_hashes)
+        self.index.note_forgotten(id_hashes)
 
     @property
     def expiry(self) -> float:
         """The reading of the labels' clock after which every sample is too old."""
-        times = self.window.rows.times[self.window.span.stop - 1]
-        newest = float(max(times[KNOWN_AT], times[CLOCK_AT])) if self.window.live else -np.inf
-        return np.inf if self._books.max_age == np.inf else newest + self._books.max_age
+        max_age = self._context.config.window.max_age
+        if not max_age or not self.window.live:
+            return -np.inf if max_age else np.inf
+        newest: Any = self.window.samples.headers[self.window.span.stop - 1]
+        return float(max(newest["known_at"], newest["label_clock"])) + max_age
 
     def state(self, only_samples: bool = False) -> dict[str, Any]:
         samples = {
             "window": self.window.state(),
-            "tally": self.tally.copy(),
+            "status": self._status.copy(),
             "classes": self._classes.state(),
         }
         if only_samples:
             return samples
         return samples | {
-            "scales": [part.copy() for part in self.scales],
-            "reference": self._reference[: self._taught].copy(),
-            "taught": self._taught,
+            "scales": {name: part.copy() for name, part in self._scales._asdict().items()},
+            "support": {
+                "reference": reference_of(self._support).copy(),
+                "entered": self._support["entered"].item(),
+            },
             "estimator": self.estimator.state(),
-            "index": self.index.name,
-            "graphs": self.index.state(),
+            "index": {"name": self.index.name} | self.index.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         if "estimator" not in state:
             self._relearn(state)
             return
+        assign(self._status, state["status"])
         self.window.restore(state["window"])
-        self.tally[:] = state["tally"]
         self._classes.restore(state["classes"])
-        self._books = self._books._replace(classes=self._classes.table)
-        self._enter_window()
-        self._taught = state["taught"]
-        self._reference[: self._taught] = state["reference"]
+        self._state = self._state._replace(classes=self._classes.table)
+        self._count_window()
+        self._support["entered"] = state["support"]["entered"]
+        reference_of(self._support)[:] = state["support"]["reference"]
         self.estimator.restore(state["estimator"])
         self.estimator.note_classes()
         self._drop_classes()
-        self._use_scales(Scales._make(map(np.array, state["scales"])))
-        self._measure()
-        self._begin_index(state["index"])
-        self.index.restore(state["graphs"])
+        fences = Fence.restore(state["scales"]["fences"])
+        self._use_scales(Scales(**state["scales"] | {"fences": fences}))
+        self._set_distance()
+        self._begin_index(state["index"]["name"])
+        self.index.restore(state["index"])
 
     def _relearn(self, state: dict[str, Any]) -> None:
         """Start over, and learn a window's samples again, each at the time when it first was."""
-        plan, reported = self.plan, list(self.plan.drift_events)
-        events, ids = window_events(state["window"], state["classes"]["names"], plan.names)
+        context, reported = self._context, list(self._context.drift_events)
+        events, ids = window_events(state["window"], state["classes"]["names"], context.vocabulary)
         self._begin()
-        self.process(events, ids, 0, len(ids), OutputBuffers(plan, 0))
-        plan.drift_events.clear()
-        plan.drift_events.extend(reported)
+        self.process(events, ids, 0, len(ids), OutputBuffers(context, 0))
+        context.drift_events.clear()
+        context.drift_events.extend(reported)
+        self.counters[:] = Counters.new()
         # A key with no sample left is as one that never came.
-        is_gone = self._key is not None and not len(ids)
-        self.tally[window_state.COUNTS] = 0 if is_gone else state["tally"][window_state.COUNTS]
-        plan.retired += is_gone * state["tally"][window_state.COUNTS]
+        owner = context.retired if self._key is not None and not len(ids) else self.counters
+        add_counters(owner, Counters.restore(state["status"]["counters"]))

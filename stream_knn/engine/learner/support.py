@@ -1,6 +1,6 @@
 """Lists each query's neighbors, and judges how well they support an answer.
 
-A probe's *remoteness* is its mean distance to its nearest neighbors. Support compares a query's
+A point's *remoteness* is its mean distance to its nearest neighbors. Support compares a query's
 with that of recent samples, each taken as of its own `time`. Queries never enter the reference,
 so a stream of strange queries stays flagged for as long as it lasts.
 """
@@ -10,18 +10,47 @@ from typing import Final
 import numpy as np
 
 from stream_knn.arrays import Array
+from stream_knn.config import Config
+from stream_knn.engine.classes import MAX_CLASSES
 from stream_knn.engine.learner.window_update import is_drawn
-from stream_knn.engine.output import OutputColumns
-from stream_knn.index.search_batch import NONE, SLOT, TEACHES, SearchBatch
-from stream_knn.jit.compile import inline, kernel
-from stream_knn.prediction import CLASS_LIST, FAR, FOUND, TOO_FEW
+from stream_knn.engine.output import NeighborOutput
+from stream_knn.features.scaling import Fence
+from stream_knn.index.search_batch import SearchBatch
+from stream_knn.jit.basics import NONE
+from stream_knn.jit.compile import inline, kernel, spliced
+from stream_knn.prediction import FAR, TOO_FEW
+from stream_knn.structs import Struct, Structs
 from stream_knn.window import WindowColumns
 
-REFERENCE = 1024
+_REFERENCE: Final = 1024  # samples
 # One sample in this many enters the reference, so that it spans many thousands.
 REFERENCE_EVERY: Final = 8
-MIN_REFERENCE: Final = 100
-NEAREST: Final = 10  # the neighbors that remoteness averages over, and that adaptive mode needs
+_MIN_REFERENCE: Final = 100
+_NEAREST: Final = 10  # the neighbors that remoteness averages over, and that adaptive mode needs
+
+
+class Support(Struct):
+    reference: Array = np.zeros(_REFERENCE, np.float32)
+    """A ring of the remoteness of recent samples."""
+    entered: int
+    """How many have entered it so far."""
+    needed: int
+    """A query with fewer neighbors than this is flagged."""
+    false_alarm_rate: float
+    is_cosine: bool
+
+
+def new_support(config: Config) -> Structs[Support]:
+    model = config.model
+    return Support.new(
+        needed=min(_NEAREST, config.window.size) if model.adaptive else model.listed,
+        false_alarm_rate=model.false_alarm_rate,
+        is_cosine=model.metric == "cosine",
+    )
+
+
+def reference_of(support: Structs[Support]) -> Array:
+    return np.asarray(support["reference"][0, : support["entered"].item()])
 
 
 @inline
@@ -33,81 +62,90 @@ def _count_as_remote(reference: Array, remoteness: np.float32) -> int:
 
 
 @inline
-def _support(reference: Array, taught: int, remoteness: np.float32) -> float:
+def _score_support(support: Support, remoteness: np.float32) -> float:
     """The earliest third is left out: a nearly empty window made those samples look remote."""
-    used = min(len(reference), max(MIN_REFERENCE, 2 * taught // 3))
-    end = (taught - 1) % len(reference) + 1
-    count = _count_as_remote(reference[max(end - used, 0) : end], remoteness)
-    count += _count_as_remote(reference[len(reference) - max(used - end, 0) :], remoteness)
+    used = min(_REFERENCE, max(_MIN_REFERENCE, 2 * support.entered // 3))
+    end = (support.entered - 1) % _REFERENCE + 1
+    count = _count_as_remote(support.reference[max(end - used, 0) : end], remoteness)
+    count += _count_as_remote(support.reference[_REFERENCE - max(used - end, 0) :], remoteness)
     return count / used
 
 
-@kernel
-def report(
-    rows: WindowColumns,
-    probes: SearchBatch,
-    count: int,
-    sheet: OutputColumns,
-    listing: Array,
-    slots: Array,
-    reference: Array,
-    taught: int,
-    fences: Array,
-    needed: int,
-    false_alarm_rate: float,
-    cosine: bool,
-    class_list: int,
-) -> tuple[int, int, int]:
-    """Fill in the sheet. Under cosine, first turn chords into distances.
+@inline
+def _is_outside(fences: Structs[Fence], point: Array) -> bool:
+    """A feature that has little weight, or none yet, can still be out of all range."""
+    is_outside = False
+    for column, fence in enumerate(fences):
+        is_outside |= (point[column] < fence.lowest) | (point[column] > fence.highest)
+    return is_outside
 
-    `reference` is a float32 ring that `taught` samples have entered so far. A query with fewer
-    than `needed` neighbors is flagged. Each answer gets its neighbors' rows in `listing`, and its
-    slot in `slots`. Returns the new `taught`, the number of answers, and their first slot if no
-    other answers lie among them, or else NONE.
+
+@inline
+def _widen(fences: Structs[Fence], point: Array) -> None:
+    for column, fence in enumerate(fences):
+        if point[column] == point[column]:
+            fence.lowest = min(fence.lowest, point[column] - fence.margin)
+            fence.highest = max(fence.highest, point[column] + fence.margin)
+
+
+@spliced
+def _list_neighbors(
+    samples: WindowColumns, seqs: Array, distances: Array, output: NeighborOutput, answer: int
+) -> None:
+    for place in range(output.rows.shape[1]):
+        is_found = seqs[place] != NONE
+        row = seqs[place] - samples.base if is_found else 0
+        output.rows[answer, place], output.distances[answer, place] = row, distances[place]
+        for target in range(len(output.labels)):
+            label = samples.labels[row, target] if is_found else np.nan
+            output.labels[target, answer, place] = label
+            output.slots[target, answer, place] = int(label) if 0 <= label < MAX_CLASSES else NONE
+
+
+@kernel
+def describe_neighbors(
+    samples: WindowColumns,
+    searches: SearchBatch,
+    count: int,
+    state: tuple[Structs[Support], Structs[Fence]],
+    class_list: int,
+    output: NeighborOutput,
+    answered: Array,
+) -> int:
+    """Write each prediction's neighbors and support, and let evaluated samples enter the reference.
+
+    Under cosine, chords are first turned into distances. Lists the predictions' rows in `answered`,
+    and returns their count.
     """
-    answered = 0
-    for probe in range(count):
-        if cosine:
-            for horizon in range(len(probes.horizons)):
-                chords = probes.distances[probe, horizon]
-                for place in range(len(chords)):
-                    chords[place] *= chords[place] / 2
-        seqs, distances = probes.seqs[probe, -1], probes.distances[probe, -1]
+    support, fences, answers = state[0][0], state[1], 0
+    for search in range(count):
+        request, point = searches.requests[search], searches.scalars[search]
+        for horizon in range(len(searches.horizons) * support.is_cosine):
+            chords = searches.distances[search, horizon]
+            for place in range(len(chords)):
+                chords[place] *= chords[place] / 2
+        seqs, distances = searches.seqs[search, -1], searches.distances[search, -1]
         found, total = 0, 0.0
-        while found < probes.k and seqs[found] != NONE:
-            total += distances[found] if found < NEAREST else 0.0
+        while found < searches.k and seqs[found] != NONE:
+            total += distances[found] if found < _NEAREST else 0.0
             found += 1
-        remoteness = np.float32(total / min(found, NEAREST))
-        slot = probes.plan[probe, SLOT]
-        if slot != NONE:
-            for place in range(listing.shape[1]):
-                row = seqs[place] - rows.base if place < found else 0
-                listing[answered, place], sheet.distances[slot, place] = row, distances[place]
-                for target in range(len(sheet.labels)):
-                    label = rows.labels[row, target] if place < found else np.nan
-                    sheet.labels[target, slot, place] = label
-                    sheet.places[target, slot, place] = int(label) if 0 <= label < 2**31 else NONE
-            slots[answered] = slot
-            answered += 1
-            support = np.nan
-            if taught >= MIN_REFERENCE and found:
-                support = _support(reference, taught, remoteness)
-            far = support < false_alarm_rate
-            # A feature that has little weight, or none yet, can still be out of all range.
-            for column in range(fences.shape[1]):
-                value = probes.scalars[probe, column]
-                far |= (value < fences[0, column]) | (value > fences[1, column])
-            sheet.support[slot], sheet.counts[slot, FOUND] = support, found
-            sheet.counts[slot, CLASS_LIST] = class_list
-            sheet.flags[slot, FAR], sheet.flags[slot, TOO_FEW] = far and found > 0, found < needed
-        seq = probes.plan[probe, TEACHES]
-        for column in range(fences.shape[1] if seq != NONE else 0):
-            value, margin = probes.scalars[probe, column], fences[2, column]
-            if value == value:
-                fences[0, column] = min(fences[0, column], value - margin)
-                fences[1, column] = max(fences[1, column], value + margin)
-        if seq != NONE and found >= min(needed, NEAREST) and is_drawn(seq, REFERENCE_EVERY):
-            reference[taught % len(reference)] = remoteness
-            taught += 1
-    in_a_row = answered > 0 and slots[answered - 1] - slots[0] == answered - 1
-    return taught, answered, slots[0] if in_a_row else NONE
+        remoteness, answer = np.float32(total / min(found, _NEAREST)), request.answer
+        if answer != NONE:
+            _list_neighbors(samples, seqs, distances, output, answer)
+            is_judged = support.entered >= _MIN_REFERENCE and found
+            output.support[answer] = _score_support(support, remoteness) if is_judged else np.nan
+            is_far = output.support[answer] < support.false_alarm_rate or _is_outside(fences, point)
+            output.flags[answer, FAR] = is_far and found > 0
+            output.flags[answer, TOO_FEW] = found < support.needed
+            counts, answered[answers] = output.counts[answer], answer
+            counts.found, counts.size, counts.learned = found, request.size, request.learned
+            counts.class_list = class_list
+            answers += 1
+        if request.evaluates != NONE:
+            _widen(fences, point)
+            if found >= min(support.needed, _NEAREST) and is_drawn(
+                request.evaluates, REFERENCE_EVERY
+            ):
+                support.reference[support.entered % _REFERENCE] = remoteness
+                support.entered += 1
+    return answers

@@ -1,5 +1,6 @@
 """What is kept track of beside a window's samples: counts, live ids, categories and classes."""
 
+import math
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -7,131 +8,131 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.engine.classes import count_members
 from stream_knn.engine.learner.time_search import is_older
+from stream_knn.engine.stats import Counters
 from stream_knn.jit.compile import helper, inline, kernel
-from stream_knn.jit.hashmap import ABSENT, lookup, mix, remove, store
+from stream_knn.jit.hashmap import ABSENT, HashMap, lookup, mix_bits, put, remove
 from stream_knn.prediction import FEATURE_FLAGS, MISSING, UNSEEN
-from stream_knn.window import ALIVE, CLOCK_AT, DIED, HI, KEY, KNOWN_AT, LIVE, LO, WindowColumns
+from stream_knn.structs import Struct, Structs
+from stream_knn.window import ALIVE, WindowBounds, WindowColumns
 
-# Entries of `Books.tally`, after the window's LO, HI and LIVE.
-TICKS: Final = 3
-LEARNED_COUNT: Final = 4
-CORRECTED: Final = 5
-FORGOTTEN: Final = 6
-TOO_OLD: Final = 7
-UNTUNED: Final = 8
-DRIFT_EVENTS: Final = 9
-COUNTS = slice(LEARNED_COUNT, DRIFT_EVENTS + 1)  # those that are reported, and outlast the rest
-ENTRIES: Final = 10  # of the table
-UNAUDITED: Final = 11  # queries since the last audit
-ERASED: Final = 12  # samples forgotten since the model last started over
-VACATED: Final = 13  # whether a class may have lost its last sample
-# Settings, kept here to spare arguments.
-NEXT_CUT: Final = 14
-AUDIT_EVERY: Final = 15  # 0 for never
-MAX_SIZE: Final = 16
-TEACH_EVERY: Final = 17
-TALLY_SIZE = 18
-
-# Columns of `Books.features`.
-COLUMN: Final = 0  # the first scalar column, or -1 less the first vector component
-IS_CATEGORY: Final = 1
-IS_USUAL: Final = 2
-IS_RARE: Final = 3  # its scale rests on so few samples that it shows their values
+_CODE_BITS: Final = 52  # of a `category_code`
 
 
-class Books(NamedTuple):
-    tally: Array
-    table: Array
-    """The key of each live id to its sequence number; of each category value to its count."""
-    features: Array
-    """int64 [features, 4]"""
-    classes: Array
-    """See `classes.Classes.table`."""
+class LearnerStatus(WindowBounds):
+    version: int
+    """Rises with each sample that is added or forgotten."""
+    counters: Counters
+    entries: int
+    """In the map."""
+    unaudited: int
+    """Queries since the last audit."""
+    erased: int
+    """Samples forgotten since the model last started over."""
+    has_vacated: bool
+    """Whether a class may have lost its last sample."""
+    next_refresh: int = 1
+    audit_every: int
+    """0 for never."""
+    evaluate_every: int
+    max_size: int
     max_age: float
 
 
+class FeatureStatus(Struct):
+    start: int
+    is_long: bool
+    """See `Placement`."""
+    is_category: bool
+    is_usual: bool
+    """Whether nearly all samples have it."""
+    is_rare: bool
+    """Whether its scale rests on so few samples that it shows their values."""
+
+
+class WindowState(NamedTuple):
+    status: Structs[LearnerStatus]
+    table: HashMap
+    """From each live id to its sequence number, and from each category value to its count."""
+    features: Structs[FeatureStatus]
+    classes: Array
+    """See `Classes.table`."""
+
+
 @inline
-def category_key(feature: int, code: float) -> int:
-    return mix(int(code) + (feature << 52))
+def _category_key(feature: int, code: float) -> int:
+    return mix_bits(int(code) + (feature << _CODE_BITS))
 
 
 @helper
-def enter(rows: WindowColumns, books: Books, seq: int, change: int) -> None:
-    """Enter a sample in the books (`change` 1), or take it out (-1)."""
-    table, tally, row = books.table, books.tally, seq - rows.base
-    scalars, key = rows.scalars[row], rows.stamps[row, KEY]
-    tally[LIVE] += change
-    tally[ENTRIES] += change
-    tally[VACATED] |= count_members(books.classes, rows.labels[row], change, tally[TICKS])
-    if change > 0:
-        store(table, key, seq)
+def count_sample(samples: WindowColumns, state: WindowState, seq: int, is_in: bool) -> None:
+    """Count a sample in, or out."""
+    status, table, row, change = state.status[0], state.table, seq - samples.base, 2 * is_in - 1
+    status.live += change
+    status.entries += change
+    status.has_vacated |= count_members(state.classes, samples.labels[row], change, status.version)
+    if is_in:
+        put(table, samples.headers[row].id_hash, seq)
     else:
-        remove(table, key)
-    for feature in range(len(books.features)):
-        if books.features[feature, IS_CATEGORY]:
-            code = scalars[books.features[feature, COLUMN]]
-            if code == code:
-                category = category_key(feature, code)
-                before = max(lookup(table, category), 0)
-                tally[ENTRIES] += (before == 0) - (before + change == 0)
-                if before + change:
-                    store(table, category, before + change)
-                else:
-                    remove(table, category)
+        remove(table, samples.headers[row].id_hash)
+    for at, feature in enumerate(state.features):
+        if feature.is_category and not math.isnan(samples.scalars[row, feature.start]):
+            category = _category_key(at, samples.scalars[row, feature.start])
+            before = max(lookup(table, category), 0)
+            status.entries += (before == 0) - (before + change == 0)
+            if before + change:
+                put(table, category, before + change)
+            else:
+                remove(table, category)
 
 
 @kernel
-def enter_window(rows: WindowColumns, books: Books, start: int) -> None:
-    """Enter the live samples from `start` on."""
-    for seq in range(start, books.tally[HI]):
-        if rows.stamps[seq - rows.base, DIED] == ALIVE:
-            enter(rows, books, seq, 1)
-
-
-@inline
-def withdraw(rows: WindowColumns, books: Books, seq: int) -> None:
-    """End a sample's life at the present tick."""
-    enter(rows, books, seq, -1)
-    rows.stamps[seq - rows.base, DIED] = books.tally[TICKS]
+def count_window(samples: WindowColumns, state: WindowState) -> None:
+    """Count all the live samples in."""
+    for seq in range(state.status[0].lo, state.status[0].hi):
+        if samples.headers[seq - samples.base].died_at == ALIVE:
+            count_sample(samples, state, seq, True)
 
 
 @helper
-def evict(rows: WindowColumns, books: Books, clock: float) -> None:
+def evict(samples: WindowColumns, state: WindowState, clock: float) -> None:
     """Drop the samples past the window's size, and those too old by the labels' clock."""
-    tally, cutoff = books.tally, clock - books.max_age
-    while tally[LO] < tally[HI]:
-        row = tally[LO] - rows.base
-        if rows.stamps[row, DIED] == ALIVE:
-            if rows.times[row, KNOWN_AT] == -np.inf < cutoff:  # age counts from the first time seen
-                for later in range(row, tally[HI] - rows.base):
-                    rows.times[later, KNOWN_AT] = max(rows.times[later, KNOWN_AT], clock)
-                    rows.times[later, CLOCK_AT] = clock
-            is_old = cutoff > -np.inf and is_older(rows, tally[LO], tally[HI], cutoff)
-            if tally[LIVE] <= tally[MAX_SIZE] and not is_old:
+    status, headers = state.status[0], samples.headers
+    cutoff, end = clock - status.max_age, status.hi - samples.base
+    while status.lo < status.hi:
+        row = status.lo - samples.base
+        if headers[row].died_at == ALIVE:
+            if headers[row].known_at == -np.inf < cutoff:  # age counts from the first time seen
+                for later in range(row, end):
+                    headers[later].known_at = max(headers[later].known_at, clock)
+                    headers[later].label_clock = clock
+            is_old = cutoff > -np.inf and is_older(headers, row, end, cutoff)
+            if status.live <= status.max_size and not is_old:
                 return
-            enter(rows, books, tally[LO], -1)
-        tally[LO] += 1
+            count_sample(samples, state, status.lo, False)
+        status.lo += 1
 
 
 @inline
-def has_rare_feature(rows: WindowColumns, books: Books, seq: int) -> bool:
-    row, found = seq - rows.base, False
-    for feature in range(len(books.features)):
-        column = books.features[feature, COLUMN]
-        value = rows.scalars[row, column] if column >= 0 else rows.vectors[row, -1 - column]
-        found |= value == value and books.features[feature, IS_RARE] > 0
+def _first_value(feature: FeatureStatus, scalars: Array, vector: Array) -> float:
+    value: float = vector[feature.start] if feature.is_long else scalars[feature.start]
+    return value
+
+
+@inline
+def has_rare_feature(features: Structs[FeatureStatus], scalars: Array, vector: Array) -> bool:
+    found = False
+    for feature in features:
+        found |= feature.is_rare > 0 and not math.isnan(_first_value(feature, scalars, vector))
     return found
 
 
 @inline
-def flag_features(books: Books, scalars: Array, vectors: Array, flags: Array) -> None:
-    for column in range(len(flags)):
-        flags[column] = 0
-    for feature in range(len(books.features) if books.tally[LIVE] else 0):
-        column = books.features[feature, COLUMN]
-        value = scalars[column] if column >= 0 else vectors[-1 - column]
+def flag_features(state: WindowState, scalars: Array, vector: Array, flags: Array) -> None:
+    """Flag the features that a query lacks though samples have them, and its unseen categories."""
+    for at, feature in enumerate(state.features):
+        value, flag = _first_value(feature, scalars, vector), 0
         if value != value:
-            flags[FEATURE_FLAGS + feature] = MISSING * books.features[feature, IS_USUAL]
-        elif books.features[feature, IS_CATEGORY]:
-            unseen = lookup(books.table, category_key(feature, value)) == ABSENT
-            flags[FEATURE_FLAGS + feature] = UNSEEN * unseen
+            flag = MISSING * feature.is_usual
+        elif feature.is_category:
+            flag = UNSEEN * (lookup(state.table, _category_key(at, value)) == ABSENT)
+        flags[FEATURE_FLAGS + at] = flag if state.status[0].live else 0

@@ -1,14 +1,14 @@
-"""Applies events to a window one at a time, and plans the searches that they call for.
+"""Applies events to a window one at a time, and requests the searches that they call for.
 
 The rules:
 - A sample takes the next sequence number. One that repeats an id kills the earlier sample, unless
   they are identical. An outcome, or a sample with no features at all, does the same with the
   earlier sample's features.
-- A query's probe sees the window as it stands at that event, less what is too old for its `time`.
-- A teaching probe sees the window as it stood at the sample's `time`, less what has left since.
-  If little of that is there, it sees the older half of the window instead. Each target of an item
-  teaches once, when its label is first known.
-- A retracting probe follows the correction or forgetting of a recent sample.
+- A query's search sees the window as it stands at that event, less what is too old for its `time`.
+- A new label is *evaluated*: the model predicts it, and learns from its error. That search sees the
+  window as it stood at the sample's `time`, less what has left since. If little of that is there,
+  it sees the older half of the window instead. Each target of an item is evaluated once.
+- A recent label that is corrected or forgotten is *retracted*: the model takes back what it taught.
 """
 
 import math
@@ -17,79 +17,28 @@ from typing import Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import ASK, FORGET, OUTCOME
+from stream_knn.batch import ASK, FORGET, OUTCOME, SAMPLE
 from stream_knn.engine.classes import find_slots
-from stream_knn.engine.events import (
-    ANSWER,
-    ID,
-    KNOWN,
-    LABEL_CLOCK,
-    MOMENT,
-    ROLE,
-    TIME,
-    Events,
-    copy_row,
-    has_features,
-)
+from stream_knn.engine.events import Event, Events, has_features
 from stream_knn.engine.learner.time_search import first_since, known_by
 from stream_knn.engine.learner.window_state import (
-    AUDIT_EVERY,
-    CORRECTED,
-    ENTRIES,
-    ERASED,
-    FORGOTTEN,
-    LEARNED_COUNT,
-    NEXT_CUT,
-    TEACH_EVERY,
-    TICKS,
-    TOO_OLD,
-    UNAUDITED,
-    UNTUNED,
-    VACATED,
-    Books,
-    enter,
+    LearnerStatus,
+    WindowState,
+    count_sample,
     evict,
     flag_features,
     has_rare_feature,
-    withdraw,
 )
-from stream_knn.index.search_batch import (
-    DEAD,
-    FROM,
-    LAST,
-    LATE_BY,
-    LEARNED_SO_FAR,
-    NONE,
-    OLDEST,
-    OWN,
-    RETRACTS,
-    SLOT,
-    TARGETS,
-    TEACHES,
-    TICK,
-    UNTIL,
-    SearchBatch,
-)
+from stream_knn.index.search_batch import SearchBatch, SearchRequest
+from stream_knn.jit.basics import NONE, copy_row
 from stream_knn.jit.compile import helper, inline, kernel
-from stream_knn.jit.hashmap import ABSENT, LOAD, expect, lookup, mix
-from stream_knn.prediction import LEARNED, SIZE
-from stream_knn.window import (
-    ALIVE,
-    CLOCK_AT,
-    DIED,
-    HI,
-    KEY,
-    KNOWN_AT,
-    LIVE,
-    LO,
-    SCORED_AT,
-    WindowColumns,
-)
+from stream_knn.jit.hashmap import ABSENT, MAX_LOAD, expect, lookup, mix_bits
+from stream_knn.window import ALIVE, WindowColumns
 
-# Why `apply` returned.
+# Why `apply_events` returned.
 DONE: Final = 0
-PROBES_FULL: Final = 1
-CUT: Final = 2
+SEARCHES_FULL: Final = 1
+REFRESH: Final = 2
 AUDIT: Final = 3
 NEEDS_ROOM: Final = 4
 NEW_CLASS: Final = 5  # the next event has a class with no slot
@@ -97,61 +46,58 @@ CLASS_LEFT: Final = 6
 RESCALE: Final = 7  # the scales show a forgotten sample
 START_OVER: Final = 8  # so does all that was learned
 
-DRAW_ALL_UNTIL: Final = 1024
+# A model that evaluates only some of its samples still evaluates this many of the first.
+_DRAW_ALL_UNTIL: Final = 1024
 # A sample's old window serves if it has this share of the present one's samples, or this many.
-ENOUGH_SHARE: Final = 0.25
-ENOUGH: Final = 2048
+_ENOUGH_SHARE: Final = 0.25
+_ENOUGH: Final = 2048
 # An average of fewer samples than this gives each of them away.
-FEW: Final = 16
+MIN_ANONYMOUS: Final = 16
 # Starting over holds up answers, for about a second at this size. A larger model only fades.
-MAX_RELEARNED: Final = 8192
+_MAX_RELEARNED: Final = 8192
 # What a sample taught has faded after so many others, and is not worth taking back.
-MAX_RETRACTED_AGE: Final = 20_000
-# A large table misses the cache, so slots are asked for this many events, or evictions, early.
+_MAX_RETRACTED_AGE: Final = 20_000
+# A large map misses the cache, so buckets are asked for this many events, or evictions, early.
 _AHEAD: Final = 8
 
 
-@inline
-def _plan(
-    probes: SearchBatch,
-    at: int,
-    scalars: Array,
-    vectors: Array,
-    tally: Array,
-    span: tuple[int, int],
-) -> None:
-    copy_row(scalars, probes.scalars[at])
-    copy_row(vectors, probes.vectors[at])
-    plan = probes.plan[at]
-    plan[FROM], plan[UNTIL], plan[TICK], plan[OLDEST] = span[0], span[1], tally[TICKS], tally[LO]
-    plan[DEAD] = tally[HI] - tally[LO] - tally[LIVE]
-    plan[SLOT], plan[TEACHES], plan[TARGETS], plan[OWN] = NONE, NONE, 0, NONE
-    plan[LEARNED_SO_FAR], plan[RETRACTS], plan[LAST] = tally[LEARNED_COUNT], NONE, tally[HI] - 1
+@helper
+def _request(
+    searches: SearchBatch, at: int, scalars: Array, vector: Array, status: LearnerStatus
+) -> SearchRequest:
+    """Request a search of the whole window for a point, with no purpose as yet."""
+    copy_row(scalars, searches.scalars[at])
+    copy_row(vector, searches.vectors[at])
+    request = searches.requests[at]
+    request.start, request.stop, request.version = status.lo, status.hi, status.version
+    request.oldest, request.newest = status.lo, status.hi - 1
+    request.has_dead, request.learned = status.hi - status.lo > status.live, status.counters.learned
+    request.exclude_seq = request.answer = request.evaluates = request.retracts = NONE
+    request.targets = 0
+    return request
 
 
 @kernel
-def plan_newest(rows: WindowColumns, tally: Array, probes: SearchBatch) -> None:
-    """Make the first probe a search for the neighbors of the newest sample."""
-    row = tally[HI] - 1 - rows.base
-    _plan(probes, 0, rows.scalars[row], rows.vectors[row], tally, (tally[LO], tally[HI]))
-    probes.plan[0, OWN] = tally[HI] - 1
+def request_newest(samples: WindowColumns, state: WindowState, searches: SearchBatch) -> None:
+    """Make the first search one for the neighbors of the newest sample."""
+    status = state.status[0]
+    row = status.hi - 1 - samples.base
+    request = _request(searches, 0, samples.scalars[row], samples.vectors[row], status)
+    request.exclude_seq = status.hi - 1
 
 
 @inline
-def _first_seen_at(rows: WindowColumns, books: Books, time: float) -> int:
+def _oldest_seen_at(samples: WindowColumns, status: LearnerStatus, time: float) -> int:
     """The oldest sample that a query with this `time` sees."""
-    lo: int = books.tally[LO]
-    if books.max_age == np.inf:
-        return lo
-    return first_since(rows, lo, books.tally[HI], time - books.max_age)
+    if status.max_age == np.inf:
+        return status.lo
+    lo, hi = status.lo - samples.base, status.hi - samples.base
+    return samples.base + first_since(samples.headers, lo, hi, time - status.max_age)
 
 
 @inline
-def _live_from(rows: WindowColumns, tally: Array, first: int) -> int:
-    live: int = tally[LIVE] - (first - tally[LO])
-    for seq in range(tally[LO], first if tally[LIVE] < tally[HI] - tally[LO] else 0):
-        live += rows.stamps[seq - rows.base, DIED] != ALIVE
-    return live
+def _known_by(samples: WindowColumns, lo: int, hi: int, time: float) -> int:
+    return samples.base + known_by(samples.headers, lo - samples.base, hi - samples.base, time)
 
 
 @inline
@@ -165,216 +111,221 @@ def _same(first: Array, second: Array) -> bool:
 @inline
 def is_drawn(seq: int, one_in: int) -> bool:
     """Picks every early sample, then one in a power of two, out of step with any cycle."""
-    return seq < DRAW_ALL_UNTIL or (mix(seq) >> 8) & (one_in - 1) == 0
+    return seq < _DRAW_ALL_UNTIL or (mix_bits(seq) >> 8) & (one_in - 1) == 0
 
 
 @helper
-def _plan_teaching(
-    rows: WindowColumns, books: Books, probes: SearchBatch, count: int, targets: int, own: int
+def _request_answer(
+    samples: WindowColumns, state: WindowState, searches: SearchBatch, count: int, query: Event
+) -> None:
+    status = state.status[0]
+    request = _request(searches, count, query.scalars, query.vector, status)
+    request.start = _oldest_seen_at(samples, status, query.header.time)
+    request.answer, request.exclude_seq = (
+        query.header.answer,
+        lookup(state.table, query.header.id_hash),
+    )
+    request.size = status.live - (request.start - status.lo)
+    for seq in range(status.lo, request.start if request.has_dead else 0):
+        request.size += samples.headers[seq - samples.base].died_at != ALIVE
+
+
+@helper
+def _request_evaluation(
+    samples: WindowColumns, status: LearnerStatus, searches: SearchBatch, count: int, earlier: int
 ) -> int:
-    """Plan a probe for the sample being added, if it is to teach. Return the new count."""
-    tally = books.tally
-    seq, row = tally[HI], tally[HI] - rows.base
-    if not is_drawn(seq, tally[TEACH_EVERY]):
-        return count
-    scalars, vectors, time = rows.scalars[row], rows.vectors[row], rows.times[row, SCORED_AT]
-    lo = _first_seen_at(rows, books, time)
-    until = known_by(rows, lo, seq, time)
-    late_by = seq - until
-    if until - lo < min(ENOUGH_SHARE * (seq - lo), ENOUGH):
+    """Request the search that evaluates the drafted sample. Returns the new count of searches."""
+    seq, row, counters = status.hi, status.hi - samples.base, status.counters
+    scalars, vector, time = samples.scalars[row], samples.vectors[row], samples.headers[row].time
+    start = _oldest_seen_at(samples, status, time)
+    stop = _known_by(samples, start, seq, time)
+    late_by = seq - stop
+    if stop - start < min(_ENOUGH_SHARE * (seq - start), _ENOUGH):
         # A young model's first labels were asked about before it knew anything, which is no fault.
-        tally[UNTUNED] += tally[LEARNED_COUNT] - tally[FORGOTTEN] > tally[LIVE]
-        until = (lo + seq) // 2
-    last = probes.plan[count - 1]
+        counters.untuned += counters.learned - counters.forgotten > status.live
+        stop = (start + seq) // 2
+    request = searches.requests[count - 1]
     # A label straight after its own query needs no second search.
     if not (
         count
-        and last[TICK] == tally[TICKS]
-        and last[TEACHES] == last[RETRACTS] == NONE
-        and (last[FROM], last[UNTIL]) == (lo, until)
-        and last[OWN] == own
-        and _same(probes.scalars[count - 1], scalars)
-        and _same(probes.vectors[count - 1], vectors)
+        and request.version == status.version
+        and request.evaluates == request.retracts == NONE
+        and (request.start, request.stop, request.exclude_seq) == (start, stop, earlier)
+        and _same(searches.scalars[count - 1], scalars)
+        and _same(searches.vectors[count - 1], vector)
     ):
-        _plan(probes, count, scalars, vectors, tally, (lo, until))
-        probes.plan[count, OWN] = own
+        request = _request(searches, count, scalars, vector, status)
+        request.start, request.stop, request.exclude_seq = start, stop, earlier
         count += 1
-    probes.plan[count - 1, TEACHES], probes.plan[count - 1, TARGETS] = seq, targets
-    probes.plan[count - 1, LATE_BY], probes.plan[count - 1, LAST] = late_by, seq
+    request.evaluates, request.newest, request.late_by = seq, seq, late_by
     return count
 
 
 @helper
-def _plan_retraction(
-    rows: WindowColumns, books: Books, probes: SearchBatch, count: int, old: int, new: int
-) -> int:
-    """Plan a probe for the labels that sample `old` had and `new` has not. Return the new count.
+def _request_retraction(
+    samples: WindowColumns,
+    status: LearnerStatus,
+    searches: SearchBatch,
+    count: int,
+    old: int,
+    new: int,
+) -> bool:
+    """Request the retraction of the labels that sample `old` had and `new` has not, if any.
 
     `new` is the sample that corrects it, or NONE if it was forgotten.
     """
-    tally, row, targets = books.tally, old - rows.base, 0
-    for target in range(rows.labels.shape[1]):
-        label = rows.labels[row, target]
-        stands = new != NONE and rows.labels[new - rows.base, target] == label
+    row, targets = old - samples.base, 0
+    for target in range(samples.labels.shape[1]):
+        label = samples.labels[row, target]
+        stands = new != NONE and samples.labels[new - samples.base, target] == label
         targets |= (label == label and not stands) << target
-    if not targets or tally[HI] - old > MAX_RETRACTED_AGE or not tally[LIVE]:
-        return count
-    lo = until = tally[LO]
-    # Only a correction needs the neighbors, and only in a model that every label teaches.
-    if new != NONE and tally[TEACH_EVERY] == 1:
-        until = max(known_by(rows, lo, max(old, lo), rows.times[row, SCORED_AT]), (lo + old) // 2)
-    _plan(probes, count, rows.scalars[row], rows.vectors[row], tally, (lo, until))
-    plan = probes.plan[count]
-    plan[RETRACTS], plan[TARGETS], plan[OWN] = old, targets, new
-    return count + 1
+    if not targets or status.hi - old > _MAX_RETRACTED_AGE or not status.live:
+        return False
+    request, lo = (
+        _request(searches, count, samples.scalars[row], samples.vectors[row], status),
+        status.lo,
+    )
+    request.retracts, request.correction, request.exclude_seq = old, new, new
+    request.targets, request.stop = targets, lo
+    # Only a correction needs the neighbors, and only in a model that evaluates every label.
+    if new != NONE and status.evaluate_every == 1:
+        known = _known_by(samples, lo, max(old, lo), samples.headers[row].time)
+        request.stop = max(known, (lo + old) // 2)
+    return True
 
 
-@inline
-def _draft(rows: WindowColumns, events: Events, at: int, row: int, earlier: int) -> int:
+@helper
+def _draft(samples: WindowColumns, event: Event, row: int, earlier: int) -> int:
     """Complete a free row that has an event's labels. Return a bit for each that is news.
 
-    `earlier` is the row of the sample with the same id, or negative. The result is NONE where the
+    `earlier` is the row of the sample with the same id, or NONE. The result is NONE where the
     event changes nothing.
     """
-    amends = events.marks[at, ROLE] == OUTCOME or (earlier >= 0 and not has_features(events, at))
-    copy_row(rows.scalars[earlier] if amends else events.scalars[at], rows.scalars[row])
-    copy_row(rows.vectors[earlier] if amends else events.vectors[at], rows.vectors[row])
-    rows.times[row, KNOWN_AT] = events.times[at, KNOWN]
-    rows.times[row, CLOCK_AT] = events.times[at, LABEL_CLOCK]
-    rows.times[row, SCORED_AT] = (
-        rows.times[earlier, SCORED_AT] if amends else events.times[at, TIME]
-    )
-    rows.stamps[row, KEY], rows.stamps[row, DIED] = events.marks[at, ID], ALIVE
+    given, sample = event.header, samples.headers[row]
+    is_new = earlier == NONE
+    amends = given.role == OUTCOME or not (is_new or has_features(event.scalars, event.vector))
+    copy_row(samples.scalars[earlier] if amends else event.scalars, samples.scalars[row])
+    copy_row(samples.vectors[earlier] if amends else event.vector, samples.vectors[row])
+    sample.id_hash, sample.died_at = given.id_hash, ALIVE
+    sample.known_at, sample.label_clock = given.known_at, given.label_clock
+    sample.time = samples.headers[earlier].time if amends else given.time
     news = 0
-    for target in range(rows.labels.shape[1]):
-        label = rows.labels[row, target]
-        before = rows.labels[earlier, target] if earlier >= 0 else np.nan
-        rows.labels[row, target] = before if amends and label != label else label
+    for target in range(samples.labels.shape[1]):
+        label = samples.labels[row, target]
+        before = np.nan if is_new else samples.labels[earlier, target]
+        samples.labels[row, target] = before if amends and label != label else label
         news |= (label == label and before != before) << target
-    if earlier < 0:
+    if is_new:
         return news if news else NONE
     repeats = (
-        _same(rows.labels[row], rows.labels[earlier])
-        and _same(rows.scalars[row], rows.scalars[earlier])
-        and _same(rows.vectors[row], rows.vectors[earlier])
+        _same(samples.labels[row], samples.labels[earlier])
+        and _same(samples.scalars[row], samples.scalars[earlier])
+        and _same(samples.vectors[row], samples.vectors[earlier])
     )
     return NONE if repeats else news
 
 
 @inline
-def _admit(rows: WindowColumns, books: Books, earlier: int) -> None:
-    """Make the drafted sample part of the window, in place of sample `earlier` if there is one."""
-    tally = books.tally
-    tally[TICKS] += 1
-    tally[LEARNED_COUNT if earlier == ABSENT else CORRECTED] += 1
-    if earlier != ABSENT:
-        withdraw(rows, books, earlier)
-    enter(rows, books, tally[HI], 1)
-    tally[HI] += 1
-
-
-@helper
-def _forget(rows: WindowColumns, books: Books, seq: int, clock: float) -> int:
-    """Take a sample out of the window. Returns what else must be rid of it, or DONE."""
-    tally = books.tally
-    tally[TICKS] += 1
-    tally[FORGOTTEN] += 1
-    tally[ERASED] += 1
-    withdraw(rows, books, seq)
-    evict(rows, books, clock)
-    is_mostly_erased = 2 * tally[ERASED] > tally[HI] and tally[LIVE] <= MAX_RELEARNED
-    reason = RESCALE if has_rare_feature(rows, books, seq) else DONE
-    return START_OVER if tally[LIVE] < FEW or is_mostly_erased else reason
+def _after_forgetting(samples: WindowColumns, state: WindowState, row: int) -> int:
+    """Count a forgotten sample. Returns what else must be rid of it, or DONE."""
+    status = state.status[0]
+    status.counters.forgotten += 1
+    status.erased += 1
+    is_mostly_erased = 2 * status.erased > status.hi and status.live <= _MAX_RELEARNED
+    if status.live < MIN_ANONYMOUS or is_mostly_erased:
+        return START_OVER
+    is_rare = has_rare_feature(state.features, samples.scalars[row], samples.vectors[row])
+    return RESCALE if is_rare else DONE
 
 
 @kernel
-def apply(
-    rows: WindowColumns,
-    books: Books,
+def apply_events(
+    samples: WindowColumns,
+    state: WindowState,
     events: Events,
-    at: int,
-    stop: int,
-    probes: SearchBatch,
+    span: tuple[int, int],
+    searches: SearchBatch,
     flags: Array,
-    counts: Array,
-    sources: Array,
+    id_sources: Array,
 ) -> tuple[int, int, int, int, bool]:
-    """Apply events from `at` until `stop`, or until Python is needed.
+    """Apply the events in `span`, or until Python is needed, and flag the queries' features.
 
-    Returns why it stopped, the next event, the number of probes planned and of samples added,
-    and whether any amends another.
-    `sources` gets where each sample's id is: an event, or -1 less a row of the window.
+    Returns why it stopped, the next event, the counts of searches requested and of samples added,
+    and whether any amends another. `id_sources` gets where each added sample's id is: an event or,
+    for an amendment, the complement (`~`) of a row of the window.
     """
-    tally, count, added, amends = books.tally, 0, 0, False
-    while at < stop:
-        role, key = events.marks[at, ROLE], events.marks[at, ID]
-        clock = events.times[at, LABEL_CLOCK]
-        if count + 2 > len(probes.plan):
-            return PROBES_FULL, at, count, added, amends
-        if role > ASK and not (
-            tally[HI] - rows.base < len(rows.stamps)
-            and tally[ENTRIES] + 1 + len(books.features) <= LOAD * len(books.table)
-        ):
+    status, (at, stop) = state.status[0], span
+    reason, count, added, amends = DONE, 0, 0, False
+    while at < stop and reason == DONE:
+        header = events.headers[at]
+        event, role = Event(header, events.scalars[at], events.vectors[at]), header.role
+        row = status.hi - samples.base
+        if count + 2 > len(searches.requests):
+            return SEARCHES_FULL, at, count, added, amends
+        is_crowded = status.entries + 1 + len(state.features) > MAX_LOAD * len(state.table)
+        if role > ASK and (is_crowded or row >= len(samples.headers)):
             return NEEDS_ROOM, at, count, added, amends
-        if books.max_age < np.inf and role != ASK:
-            evict(rows, books, clock)
-        if tally[VACATED]:
+        if status.max_age < np.inf and role != ASK:
+            evict(samples, state, header.label_clock)
+        if status.has_vacated:
             break
-        event, at = at, at + 1
-        if event + _AHEAD < stop:
-            expect(books.table, events.marks[event + _AHEAD, ID])
-            if tally[LO] + _AHEAD < tally[HI]:
-                expect(books.table, rows.stamps[tally[LO] + _AHEAD - rows.base, KEY])
+        at += 1
+        if at + _AHEAD < stop:
+            expect(state.table, events.headers[at + _AHEAD].id_hash)
+            if status.lo + _AHEAD < status.hi:
+                expect(state.table, samples.headers[status.lo + _AHEAD - samples.base].id_hash)
+
         if role <= ASK:
-            scalars, vectors = events.scalars[event], events.vectors[event]
-            slot = events.marks[event, ANSWER]
-            tally[UNAUDITED] += role != ASK and tally[AUDIT_EVERY] > 0
-            audited = role != ASK and 0 < tally[AUDIT_EVERY] <= tally[UNAUDITED]
-            if slot != NONE or audited:
-                first = _first_seen_at(rows, books, events.times[event, TIME])
-                _plan(probes, count, scalars, vectors, tally, (first, tally[HI]))
-                probes.plan[count, SLOT], probes.plan[count, OWN] = slot, lookup(books.table, key)
+            status.unaudited += role != ASK and status.audit_every > 0
+            if role != ASK and 0 < status.audit_every <= status.unaudited:
+                reason, status.unaudited = AUDIT, 0
+            if header.answer != NONE or reason == AUDIT:
+                _request_answer(samples, state, searches, count, event)
                 count += 1
-            if slot != NONE:
-                flag_features(books, scalars, vectors, flags[slot])
-                counts[slot, SIZE] = _live_from(rows, tally, probes.plan[count - 1, FROM])
-                counts[slot, LEARNED] = tally[LEARNED_COUNT]
-            if audited:
-                tally[UNAUDITED] = 0
-                return AUDIT, at, count, added, amends
+            if header.answer != NONE:
+                flag_features(state, event.scalars, event.vector, flags[header.answer])
             continue
-        earlier = lookup(books.table, key)
-        if role == FORGET:
-            if earlier == ABSENT:
+
+        earlier = lookup(state.table, header.id_hash)
+        is_new, earlier_row = (
+            earlier == ABSENT,
+            NONE if earlier == ABSENT else earlier - samples.base,
+        )
+        if is_new and role != SAMPLE:
+            continue
+        if is_new and header.happened_at < header.label_clock - status.max_age:
+            status.counters.too_old += 1
+            continue
+        if role != FORGET:
+            if not find_slots(state.classes, events.labels[at - 1], samples.labels[row]):
+                return NEW_CLASS, at - 1, count, added, amends
+            news = _draft(samples, event, row, earlier_row)
+            if news == NONE:
                 continue
-            reason = _forget(rows, books, earlier, clock)
-            count = _plan_retraction(rows, books, probes, count, earlier, NONE)
-            if reason != DONE:
-                return reason, at, count, added, amends
-            continue
-        if earlier == ABSENT and role == OUTCOME:
-            continue
-        if earlier == ABSENT and events.times[event, MOMENT] < clock - books.max_age:
-            tally[TOO_OLD] += 1
-            continue
-        row, earlier_row = tally[HI] - rows.base, NONE if earlier == ABSENT else earlier - rows.base
-        if not find_slots(books.classes, events.labels[event], rows.labels[row]):
-            return NEW_CLASS, event, count, added, amends
-        news = _draft(rows, events, event, row, earlier_row)
-        if news == NONE:
-            continue
-        if news:
-            count = _plan_teaching(rows, books, probes, count, news, earlier)
-        _admit(rows, books, earlier)
-        evict(rows, books, clock)
-        if earlier != ABSENT:
-            count = _plan_retraction(rows, books, probes, count, earlier, tally[HI] - 1)
-        sources[added] = event
-        if role == OUTCOME:  # it may have no id of its own
-            amends = True
-            back = tally[HI] - 1 - earlier
-            sources[added] = sources[added - back] if back <= added else -1 - earlier_row
-        added += 1
-        if tally[HI] == tally[NEXT_CUT]:
-            return CUT, at, count, added, amends
-    return CLASS_LEFT if tally[VACATED] else DONE, at, count, added, amends
+            if news and is_drawn(status.hi, status.evaluate_every):
+                count = _request_evaluation(samples, status, searches, count, earlier)
+                searches.requests[count - 1].targets = news
+
+        # The earlier sample leaves the window, and the drafted one enters it.
+        status.version += 1
+        if not is_new:
+            count_sample(samples, state, earlier, False)
+            samples.headers[earlier_row].died_at = status.version
+        if role != FORGET:
+            count_sample(samples, state, status.hi, True)
+            status.counters.learned += is_new
+            status.counters.corrected += not is_new
+            id_sources[added], back = at - 1, status.hi - earlier
+            if role == OUTCOME:  # it may have no id of its own
+                amends = True
+                id_sources[added] = id_sources[added - back] if back <= added else ~earlier_row
+            added += 1
+            status.hi += 1
+            reason = REFRESH if status.hi == status.next_refresh else DONE
+        evict(samples, state, header.label_clock)
+        if not is_new:
+            correction = NONE if role == FORGET else status.hi - 1
+            count += _request_retraction(samples, status, searches, count, earlier, correction)
+        if role == FORGET:
+            reason = _after_forgetting(samples, state, earlier_row)
+    return CLASS_LEFT if reason == DONE and status.has_vacated else reason, at, count, added, amends

@@ -8,7 +8,7 @@ from stream_knn.arrays import Array
 FAILED: Final = -2  # in place of a node: the search found no more, but there may be
 
 
-class Found(NamedTuple):
+class Candidates(NamedTuple):
     points: Array | slice
     """Which of the points asked."""
     nodes: Array
@@ -34,7 +34,7 @@ class AnnBackend(Protocol):
 
     def nearest(
         self, points: Array, within: Array, k: int, breadth: int, unmasked: int
-    ) -> Iterator[Found]:
+    ) -> Iterator[Candidates]:
         """Candidates for each point's k nearest. Nodes beyond its `within` may be left out.
 
         A point whose list has wholly FAILED may come again.

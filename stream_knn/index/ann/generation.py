@@ -9,15 +9,17 @@ from typing import Any, Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.features.distance import DistanceParams
+from stream_knn.features.distance import DistanceParams, LongVector
 from stream_knn.index.ann.backend import AnnBackend
 from stream_knn.index.ann.embedding import Embedding
-from stream_knn.index.search_batch import NONE
+from stream_knn.index.ann.rerank import NodeSamples
+from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import kernel
-from stream_knn.jit.hashmap import ABSENT, lookup, mix, new_table, store
-from stream_knn.window import ALIVE, DIED, KEY, WindowColumns
+from stream_knn.jit.hashmap import ABSENT, Bucket, HashMap, lookup, mix_bits, new_map, put
+from stream_knn.window import ALIVE, WindowColumns
 
-LEFT_OUT: Final = -2  # in `older`: the sample was dead before it could be inserted
+_LEFT_OUT: Final = -2  # in `older`: the sample was dead before it could be inserted
+_FNV_PRIME: Final = 0x100000001B3  # a cheaper hash, for the many components of a vector
 
 
 class Generation:
@@ -31,10 +33,10 @@ class Generation:
         self.older = np.empty(capacity, np.int32)
         self.has_gaps = False
         self.unmasked = 0
-        self._keys = np.zeros(capacity, np.int64)
+        self._id_hashes = np.zeros(capacity, np.int64)
         self._masked_to = start
         self._holds_forgotten = False
-        self._distinct: Array | None = None
+        self._distinct: HashMap | None = None
         self._size = embedding.size
 
     @property
@@ -50,28 +52,29 @@ class Generation:
     def unmasked_share(self) -> float:
         return self.unmasked / max(self.nodes.count, 1)
 
-    def open(self, kind: type[AnnBackend]) -> None:
-        self._distinct = new_table(len(self.older))
-        self.nodes = kind(self._size, len(self.older))
+    def open(self, backend: type[AnnBackend]) -> None:
+        self._distinct = new_map(len(self.older))
+        self.nodes = backend(self._size, len(self.older))
 
     def close(self) -> None:
         self._distinct = None
 
-    def insert(self, rows: WindowColumns, stop: int, wanted: Array | None = None) -> None:
+    def insert(self, samples: WindowColumns, stop: int, wanted: Array | None = None) -> None:
         """Take in the samples up to `stop`: the live ones, unless `wanted` picks them."""
         assert self._distinct is not None
-        span = slice(self.stop - rows.base, stop - rows.base)
+        span = slice(self.stop - samples.base, stop - samples.base)
         if wanted is None:
-            wanted = rows.stamps[span, DIED] == ALIVE
-        self._keys[self.stop - self.start : stop - self.start] = rows.stamps[span, KEY] * wanted
-        self.older[self.stop - self.start : stop - self.start] = LEFT_OUT
+            wanted = samples.headers["died_at"][span] == ALIVE
+        self._id_hashes[self.stop - self.start : stop - self.start] = (
+            samples.headers["id_hash"][span] * wanted
+        )
+        self.older[self.stop - self.start : stop - self.start] = _LEFT_OUT
         chosen = span.start + np.flatnonzero(wanted)
-        first = self.nodes.count
-        words = rows.scalars.view(np.int64), rows.vectors.view(np.int32)
-        shift = rows.base - self.start
-        count = _link(*words, chosen, shift, self._distinct, first, self.newest, self.older)
+        bits = samples.scalars.view(np.int64), samples.vectors.view(np.int32)
+        chains = NodeSamples(self.start - samples.base, self.newest, self.older)
+        count = _link(bits, chosen, self._distinct, self.nodes.count, chains)
         if count:
-            points = self.embedding.apply(rows.scalars, rows.vectors, chosen[:count], self._size)
+            points = self.embed(samples.scalars, samples.vectors, chosen[:count])
             self.has_gaps |= bool(points[:, -1].any())
             self.nodes.add(points)
         self.unmasked += count
@@ -88,8 +91,8 @@ class Generation:
     def embed(self, scalars: Array, vectors: Array, rows: Array) -> Array:
         return self.embedding.apply(scalars, vectors, rows, self._size)
 
-    def note_forgotten(self, keys: Array) -> None:
-        self._holds_forgotten |= bool(np.isin(self._keys, keys).any())
+    def note_forgotten(self, id_hashes: Array) -> None:
+        self._holds_forgotten |= bool(np.isin(self._id_hashes, id_hashes).any())
 
     def state(self, lo: int) -> dict[str, Any]:
         """Nodes that hold a forgotten vector are left out, and so are any that could not go on."""
@@ -99,7 +102,7 @@ class Generation:
             "stop": self.stop,
             "capacity": len(self.older),
             "grows": grows,
-            "geometry": list(self.embedding.geometry),
+            "metric": self.embedding.metric._asdict(),
             "center": self.embedding.center,
             "older": self.older[: self.stop - self.start].copy(),
         }
@@ -108,33 +111,38 @@ class Generation:
         return state | {
             "nodes": self.nodes.state(),
             "newest": self.newest[: self.nodes.count].copy(),
-            "keys": self._keys.copy(),
+            "id_hashes": self._id_hashes.copy(),
             "distinct": np.array(self._distinct) if grows else None,
-            "marks": [self._masked_to, self.unmasked, self.has_gaps],
+            "masked_to": self._masked_to,
+            "unmasked": self.unmasked,
+            "has_gaps": self.has_gaps,
         }
 
     @classmethod
     def restore(
-        cls, state: dict[str, Any], kind: type[AnnBackend], rows: WindowColumns, lo: int
+        cls, state: dict[str, Any], backend: type[AnnBackend], samples: WindowColumns, lo: int
     ) -> "Generation":
         start, stop, older = state["start"], state["stop"], np.array(state["older"])
-        parts = (np.array(part) if np.ndim(part) else part for part in state["geometry"])
-        embedding = Embedding(DistanceParams._make(parts), np.array(state["center"]))
+        vectors = LongVector.restore(state["metric"]["long_vectors"])
+        metric = DistanceParams(**state["metric"] | {"long_vectors": vectors})
+        embedding = Embedding(metric, np.array(state["center"]))
         if "nodes" in state:
             generation = cls(start, state["capacity"], embedding)
-            generation.stop, generation._keys = stop, np.array(state["keys"])
+            generation.stop, generation._id_hashes = stop, np.array(state["id_hashes"])
             generation.older[: len(older)] = older
             generation.newest[: len(state["newest"])] = state["newest"]
-            generation._distinct = np.array(state["distinct"]) if state["grows"] else None
-            generation._masked_to, generation.unmasked, generation.has_gaps = state["marks"]
-            generation.nodes = kind.restore(state["nodes"])
+            generation._distinct = Bucket.restore(state["distinct"]) if state["grows"] else None
+            generation._masked_to, generation.unmasked = state["masked_to"], state["unmasked"]
+            generation.has_gaps = state["has_gaps"]
+            generation.nodes = backend.restore(state["nodes"])
             return generation
         generation = cls(min(max(start, lo), stop), state["capacity"], embedding)
-        generation.open(kind)
+        generation.open(backend)
         if lo < stop:
-            unerased = rows.stamps[generation.start - rows.base : stop - rows.base, KEY] != 0
+            rows = slice(generation.start - samples.base, stop - samples.base)
+            unerased = samples.headers["id_hash"][rows] != 0
             generation.insert(
-                rows, stop, unerased & (older[generation.start - start :] != LEFT_OUT)
+                samples, stop, unerased & (older[generation.start - start :] != _LEFT_OUT)
             )
         if not state["grows"]:
             generation.close()
@@ -143,30 +151,26 @@ class Generation:
 
 @kernel
 def _link(
-    scalar_bits: Array,
-    vector_bits: Array,
-    chosen: Array,
-    shift: int,
-    nodes: Array,
-    first: int,
-    newest: Array,
-    older: Array,
+    bits: tuple[Array, Array], chosen: Array, nodes: HashMap, first: int, chains: NodeSamples
 ) -> int:
-    """Chain the `chosen` rows to their copies. Move new ones to the front, and count them."""
+    """Chain the `chosen` rows to their copies. Move new ones to the front, and count them.
+
+    `bits` are the window's scalars and vectors, viewed as integers. `chains.start` is a row.
+    """
     count = 0
     for row in chosen:
         key = 1
-        for column in range(scalar_bits.shape[1]):
-            key = mix(key + scalar_bits[row, column])
-        for column in range(vector_bits.shape[1]):
-            key = (key + vector_bits[row, column]) * 0x100000001B3
-        key = mix(key)
+        for value in bits[0][row]:
+            key = mix_bits(key + value)
+        for value in bits[1][row]:
+            key = (key + value) * _FNV_PRIME
+        key = mix_bits(key)
         node = lookup(nodes, key)
-        older[row + shift] = NONE if node == ABSENT else newest[node]
+        chains.older[row - chains.start] = NONE if node == ABSENT else chains.newest[node]
         if node == ABSENT:
             node = first + count
-            store(nodes, key, node)
+            put(nodes, key, node)
             chosen[count] = row
             count += 1
-        newest[node] = row + shift
+        chains.newest[node] = row - chains.start
     return count

@@ -9,8 +9,9 @@ import hnswlib
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.index.ann.backend import FAILED, Found
-from stream_knn.index.search_batch import NONE, threads
+from stream_knn.index.ann.backend import FAILED, Candidates
+from stream_knn.jit import threads
+from stream_knn.jit.basics import NONE
 
 # With fewer links or a narrower build, a few searches in a hundred end in the wrong one of several
 # well-separated clusters, and no breadth of search finds the way out.
@@ -68,16 +69,16 @@ class HnswBackend:
 
     def nearest(
         self, points: Array, within: Array, k: int, breadth: int, unmasked: int
-    ) -> Iterator[Found]:
+    ) -> Iterator[Candidates]:
         # A search walks masked nodes too, so it is as broad with fewer results.
         wanted, order = k + math.ceil(breadth * unmasked / self.count), _by_locality(points)
         nodes = np.full((len(points), wanted), NONE)
         squares, found = np.zeros(nodes.shape, np.float32), min(wanted, unmasked)
         nodes[order, :found], squares[order, :found] = self._search(points[order], found)
-        yield Found(slice(None), nodes, np.sqrt(squares))
+        yield Candidates(slice(None), nodes, np.sqrt(squares))
 
     def _search(self, points: Array, wanted: int) -> tuple[Array, Array]:
-        workers = threads() if len(points) >= PARALLEL_SEARCHES else 1
+        workers = threads.THREADS if len(points) >= PARALLEL_SEARCHES else 1
         try:
             nodes, squares = self._index.knn_query(points, wanted, num_threads=workers)
         except RuntimeError:  # one search could not reach enough nodes, which fails them all

@@ -4,29 +4,43 @@ Each sample has a *place*. It starts as the sample's sequence number, and sealin
 shuffles the places within it. BLOCK places make a block, and BLOCK blocks a run.
 """
 
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.arrays import Array, aligned_empty, slide
 from stream_knn.jit.compile import helper, inline
 from stream_knn.jit.simd import bits, count_from, lesser, load, lowest, repeat, store
+from stream_knn.structs import Struct, Structs
 from stream_knn.window import WindowColumns
 
 BLOCK: Final = 32
 RUN: Final = BLOCK * BLOCK
 
-# Rows of `Blocks.rules`.
-ORIGIN: Final = 0
-GAIN: Final = 1
-FILL: Final = 2  # for a missing value
-CYCLE: Final = 3  # the period; infinite for a plain number; DISCRETE
-HAS_GAPS: Final = 4  # some sample lacks the value, which boxes do not show
-DIRECTIONS: Final = 5  # and on: the rows of a projection
-DISCRETE: Final = -1.0
+# The two corners of a box.
+_LOW: Final = 0
+_HIGH: Final = 1
 
-LOW: Final = 0
-HIGH: Final = 1
+
+class BlockColumn(Struct):
+    """How one scalar column of the blocks counts in a lower bound."""
+
+    origin: float
+    """What is subtracted before rounding to float32."""
+    gain: float
+    fill: float
+    """What a missing value counts for."""
+    period: float
+    comparison: int
+    has_gaps: bool
+    """Whether some sample lacks the value, which boxes do not show."""
+
+
+class Segment(Struct):
+    """The places that were put in k-d order together. A run that is in no segment has zeros."""
+
+    start: int
+    stop: int
 
 
 class Blocks(NamedTuple):
@@ -37,21 +51,22 @@ class Blocks(NamedTuple):
     members: Array
     """int32 [blocks, BLOCK]: the low bits of each sample's sequence number."""
     boxes: Array
-    """float32 [runs, scalars, 2, BLOCK]: the LOW and HIGH corner of each block of a run."""
+    """float32 [runs, scalars, 2, BLOCK]: the two corners of each block of a run."""
     covers: Array
     """The same for the runs themselves, BLOCK at a time."""
-    segments: Array
-    """int64 [runs, 2]: where the run's sealed segment starts and stops; zeros if unsealed."""
-    rules: Array
-    """float64 [5 + directions, scalars]"""
+    segments: Structs[Segment]
+    """[runs]"""
+    columns: Structs[BlockColumn]
+    directions: Array
+    """float64 [directions, scalars]: the rows of a projection."""
     first: int
 
     @classmethod
-    def empty(cls, rules: Array, first: int) -> "Blocks":
-        columns = rules.shape[1]
-        boxes = np.empty((0, columns, 2, BLOCK), np.float32)
-        values, members = np.empty((0, columns, BLOCK), np.float32), np.empty((0, BLOCK), np.int32)
-        return cls(values, members, boxes, boxes, np.empty((0, 2), np.int64), rules, first)
+    def empty(cls, columns: Structs[BlockColumn], directions: Array, first: int) -> "Blocks":
+        values = np.empty((0, len(columns), BLOCK), np.float32)
+        boxes = np.empty((0, len(columns), 2, BLOCK), np.float32)
+        members = np.empty((0, BLOCK), np.int32)
+        return cls(values, members, boxes, boxes, Segment.empty(0), columns, directions, first)
 
     @property
     def end(self) -> int:
@@ -61,7 +76,7 @@ class Blocks(NamedTuple):
         """With the places from `first` to `filled` kept, and room to beyond `needed`."""
         spare = min(RUN // 4, needed)
 
-        def move(array: Array, unit: int) -> Array:
+        def move(array: Any, unit: int) -> Any:
             start, stop = (first - self.first) // unit, -((self.first - filled) // unit)
             return slide(array, start, stop, (needed + spare - first) // unit + 1)
 
@@ -71,7 +86,10 @@ class Blocks(NamedTuple):
         covers[:] = 0
         covers[runs // BLOCK, ..., runs % BLOCK] = self.covers[before // BLOCK, ..., before % BLOCK]
         values, members = move(self.values, BLOCK), move(self.members, BLOCK)
-        return Blocks(values, members, boxes, covers, move(self.segments, RUN), self.rules, first)
+        segments = move(self.segments, RUN)
+        return Blocks(
+            values, members, boxes, covers, segments, self.columns, self.directions, first
+        )
 
 
 @inline
@@ -82,18 +100,20 @@ def _draw_boxes(blocks: Blocks, block: int, written: np.uint64) -> None:
     for column in range(len(boxes)):
         values = load(blocks.values[block, column], 0, BLOCK)
         if written & ~bits(values == values):
-            blocks.rules[HAS_GAPS, column] = True
+            blocks.columns[column].has_gaps = True
         low, high = lowest(lesser(values, np.inf)), -lowest(lesser(values * -1, np.inf))
-        boxes[column, LOW, lane], boxes[column, HIGH, lane] = low, high
+        boxes[column, _LOW, lane], boxes[column, _HIGH, lane] = low, high
         cover = covers[column, :, run % BLOCK]
-        cover[LOW] = min(low, cover[LOW]) if lane else low
-        cover[HIGH] = max(high, cover[HIGH]) if lane else high
+        cover[_LOW] = min(low, cover[_LOW]) if lane else low
+        cover[_HIGH] = max(high, cover[_HIGH]) if lane else high
 
 
 @helper
-def write(rows: WindowColumns, blocks: Blocks, start: int, stop: int, order: Array) -> None:
+def write_blocks(
+    samples: WindowColumns, blocks: Blocks, start: int, stop: int, order: Array
+) -> None:
     """Fill these places with the samples `start + order`, or in order if that is empty."""
-    origin, place = blocks.rules[ORIGIN], start
+    place = start
     while place < stop:
         block = (place - blocks.first) // BLOCK
         values, members = blocks.values[block], blocks.members[block]
@@ -101,16 +121,17 @@ def write(rows: WindowColumns, blocks: Blocks, start: int, stop: int, order: Arr
             store(members, 0, count_from(place, BLOCK))
             for column in range(len(values)):
                 store(values[column], 0, repeat(np.float32(np.nan), BLOCK))
-            blocks.segments[block // BLOCK, 0] = blocks.segments[block // BLOCK, 1] = 0
+            segment = blocks.segments[block // BLOCK]
+            segment.start = segment.stop = 0
         written = np.uint64(0)
         for lane in range(
             np.uint64(place % BLOCK), np.uint64(min(BLOCK, place % BLOCK + stop - place))
         ):
             members[lane] = seq = start + order[place - start] if len(order) else place
             place += 1
-            if seq >= rows.base:  # or else evicted
+            if seq >= samples.base:  # or else evicted
                 written |= np.uint64(1) << lane
-                scalars = rows.scalars[np.uint64(seq - rows.base)]
+                scalars = samples.scalars[np.uint64(seq - samples.base)]
                 for column in range(len(values)):
-                    values[column, lane] = scalars[column] - origin[column]
+                    values[column, lane] = scalars[column] - blocks.columns[column].origin
         _draw_boxes(blocks, block, written)

@@ -1,23 +1,14 @@
 """Seals runs into a segment: puts their samples in k-d order, so that the boxes are small."""
 
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_knn.arrays import Array
-from stream_knn.index.exact.blocks import (
-    BLOCK,
-    CYCLE,
-    DIRECTIONS,
-    DISCRETE,
-    GAIN,
-    ORIGIN,
-    RUN,
-    Blocks,
-    write,
-)
+from stream_knn.features.kinds import DISCRETE
+from stream_knn.index.exact.blocks import BLOCK, RUN, Blocks, write_blocks
 from stream_knn.jit.compile import helper, kernel
+from stream_knn.jit.hashmap import mix_bits
 from stream_knn.jit.simd import (
     bits,
     greater,
@@ -27,6 +18,7 @@ from stream_knn.jit.simd import (
     magnitude,
     repeat,
     scratch,
+    trailing_zeros,
     where,
 )
 from stream_knn.window import WindowColumns
@@ -34,32 +26,43 @@ from stream_knn.window import WindowColumns
 _PAIRS: Final = 48  # of samples compared to choose a split
 _LANES: Final = 16
 _MAX_DEPTH: Final = 64
+_LAST_KEY: Final = 1e38  # for a missing value
 
 
-def seal(rows: WindowColumns, blocks: Blocks, start: int, stop: int) -> None:
+class KdInput(NamedTuple):
+    """float32 throughout. All but the points have an entry for each scalar column."""
+
+    points: Array
+    gains: Array
+    periods: Array
+    is_discrete: Array
+
+
+def seal(samples: WindowColumns, blocks: Blocks, start: int, stop: int) -> None:
     """Rewrite whole runs in k-d order, by median splits."""
-    points = np.empty((stop - start, rows.scalars.shape[1]), np.float32)
-    gone = max(rows.base - start, 0)  # evicted, so it does not matter where they go
-    scalars = rows.scalars[start + gone - rows.base : stop - rows.base]
-    np.subtract(scalars, blocks.rules[ORIGIN], out=points[gone:])
+    points = np.empty((stop - start, samples.scalars.shape[1]), np.float32)
+    gone = max(samples.base - start, 0)  # evicted, so it does not matter where they go
+    scalars = samples.scalars[start + gone - samples.base : stop - samples.base]
+    columns = blocks.columns
+    np.subtract(scalars, columns["origin"], out=points[gone:])
     points[:gone] = points[gone]
-    gains = np.hypot(blocks.rules[GAIN], np.linalg.norm(blocks.rules[DIRECTIONS:], axis=0))
-    rules = np.array([gains, blocks.rules[CYCLE]], np.float32)
+    gains = np.hypot(columns["gain"], np.linalg.norm(blocks.directions, axis=0))
+    rules = np.array([gains, columns["period"], columns["comparison"] == DISCRETE], np.float32)
     order, keys = np.arange(len(points), dtype=np.int32), np.empty(len(points), np.float32)
-    _arrange(rows, blocks, start, points, rules, order, keys)
+    _arrange(samples, blocks, start, KdInput(points, *rules), order, keys)
     runs = slice((start - blocks.first) // RUN, (stop - blocks.first) // RUN)
     blocks.segments[runs] = start, stop
 
 
 @helper
-def _widest_column(points: Array, rules: Array, order: Array) -> int:
-    """The column in which samples differ most. Absolute differences keep outliers from deciding.
-
-    `rules` is float32 [2, scalars]: gains and cycles.
-    """
+def _widest_column(given: KdInput, order: Array) -> int:
+    """The column in which samples differ most. Absolute differences keep outliers from deciding."""
+    points = given.points
     widest, most, half, columns = 0, np.float32(-1), len(order) // 2, points.shape[1]
     for start in range(0, columns, _LANES):
-        totals, cycles = repeat(np.float32(0), _LANES), load_some(rules[1], start, columns, _LANES)
+        totals = repeat(np.float32(0), _LANES)
+        periods = load_some(given.periods, start, columns, _LANES)
+        is_discrete = load_some(given.is_discrete, start, columns, _LANES) > 0
         for at in range(0, half, 1 + half // _PAIRS):
             first, second = points[np.uint32(order[at])], points[np.uint32(order[at + half])]
             gaps = load_some(first, start, columns, _LANES) - load_some(
@@ -67,9 +70,9 @@ def _widest_column(points: Array, rules: Array, order: Array) -> int:
             )
             gaps = greater(magnitude(gaps), 0)
             totals = totals + where(
-                cycles == DISCRETE, where(gaps > 0, 1, gaps), lesser(cycles - gaps, gaps)
+                is_discrete, where(gaps > 0, 1, gaps), lesser(periods - gaps, gaps)
             )
-        totals = totals * load_some(rules[0], start, columns, _LANES)
+        totals = totals * load_some(given.gains, start, columns, _LANES)
         largest = -lowest(totals * -1)
         if largest > most:
             widest, most = start + int(np.int64(trailing_zeros(bits(totals == largest)))), largest
@@ -93,7 +96,7 @@ def _select(keys: Array, order: Array, start: int, stop: int, middle: int) -> No
     """Reorder so that no key before `middle` exceeds one after it."""
     draw = start
     while start < middle < stop:
-        draw = (draw * 1103515245 + 12345) & 0x7FFFFFFF
+        draw = mix_bits(draw + 1)
         pivot = keys[start + (draw >> 8) % (stop - start)]
         edge = _move_front(keys, order, start, stop, pivot)
         if edge == start:  # the pivot is the least key: set aside all that equal it
@@ -106,13 +109,7 @@ def _select(keys: Array, order: Array, start: int, stop: int, middle: int) -> No
 
 @kernel
 def _arrange(
-    rows: WindowColumns,
-    blocks: Blocks,
-    first: int,
-    points: Array,
-    rules: Array,
-    order: Array,
-    keys: Array,
+    samples: WindowColumns, blocks: Blocks, first: int, given: KdInput, order: Array, keys: Array
 ) -> None:
     stops = scratch(np.int64, _MAX_DEPTH)
     start, stops[0], depth = 0, len(order), 1
@@ -123,10 +120,10 @@ def _arrange(
             continue
         unit = RUN if stop - start > RUN else BLOCK
         middle = start + (stop - start) // unit // 2 * unit
-        column = _widest_column(points, rules, order[start:stop])
+        column = _widest_column(given, order[start:stop])
         for at in range(np.uint64(start), np.uint64(stop)):
-            value = points[np.uint32(order[at]), np.uint64(column)]
-            keys[at] = value if value == value else 1e38
+            value = given.points[np.uint32(order[at]), np.uint64(column)]
+            keys[at] = value if value == value else _LAST_KEY
         _select(keys, order, start, stop, middle)
         stops[depth], depth = middle, depth + 1
-    write(rows, blocks, first, first + len(order), order)
+    write_blocks(samples, blocks, first, first + len(order), order)

@@ -1,6 +1,6 @@
 """One search of the blocks: runs nearest first, and in each the blocks that may hold a neighbor.
 
-Measuring is dear, and the sieve's bounds are mostly close to the truth. So a walk keeps the k
+Measuring is dear, and the lower bounds are mostly close to the truth. So a sweep keeps the k
 lowest bounds, takes the kth, a little stretched, as its limit, and at the end measures only the
 samples still within it.
 """
@@ -8,7 +8,6 @@ samples still within it.
 from typing import Final
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_knn.arrays import Array
 from stream_knn.features.distance import DistanceParams
@@ -21,16 +20,14 @@ from stream_knn.index.exact.lower_bounds import (
 )
 from stream_knn.index.exact.refine import (
     MAX_CANDIDATES,
-    Search,
     SearchScratch,
+    Sweep,
+    add_candidates,
     keep_within,
     refine,
-    take,
 )
-from stream_knn.index.search_batch import (
-    SearchBatch,
-    most_promising,
-)
+from stream_knn.index.search_batch import SearchBatch
+from stream_knn.index.topk import most_promising
 from stream_knn.jit.compile import inline
 from stream_knn.jit.simd import (
     as_int32,
@@ -42,6 +39,7 @@ from stream_knn.jit.simd import (
     prefetch,
     repeat,
     store,
+    trailing_zeros,
     unless_cleared,
     where,
 )
@@ -79,28 +77,28 @@ def _next_run(runs: Array, first: int, end: int, after: int) -> int:
 
 @inline
 def kd_search(
-    rows: WindowColumns,
-    geometry: DistanceParams,
+    samples: WindowColumns,
+    metric: DistanceParams,
     blocks: Blocks,
-    probes: SearchBatch,
+    searches: SearchBatch,
     point: Point,
     work: SearchScratch,
-    search: Search,
+    sweep: Sweep,
 ) -> np.float32:
     """Search, and return the limit: no sample with a bound within it was passed over."""
-    distances = probes.distances[np.uint64(search.probe), np.uint64(search.horizon)]
-    plan, last = probes.plan[np.uint64(search.probe)], np.uint64(probes.k - 1)
-    lower, upper, slack, power = search.lower, search.upper, point.slack, point.power
+    distances = searches.distances[np.uint64(sweep.search), np.uint64(sweep.horizon)]
+    request, last = searches.requests[np.uint64(sweep.search)], np.uint64(searches.k - 1)
+    lower, upper, slack, power = sweep.lower, sweep.upper, point.slack, point.power
     limit = limit_for(distances[last], slack, power)
-    stretch, cushion = np.float32(search.stretch), limit_for(_CUSHION * slack, 0.0, power)
+    stretch, cushion = np.float32(sweep.stretch), limit_for(_CUSHION * slack, 0.0, power)
     for at in range(0, len(work.best), BLOCK):
         store(work.best, at, repeat(np.float32(np.inf), BLOCK))
-    for at in range(probes.k if distances[0] < np.inf else 0):
+    for at in range(searches.k if distances[0] < np.inf else 0):
         work.best[at] = limit_for(distances[at], 0.0, power)
     first, end = (lower - blocks.first) // RUN, (upper - 1 - blocks.first) // RUN + 1
-    if blocks.segments[first, 1]:
-        first = (blocks.segments[first, 0] - blocks.first) // RUN
-    end = max(end, (blocks.segments[end - 1, 1] - blocks.first) // RUN)
+    if blocks.segments[first].stop:
+        first = (blocks.segments[first].start - blocks.first) // RUN
+    end = max(end, (blocks.segments[end - 1].stop - blocks.first) // RUN)
     mask = BLOCK - 1
     while mask < end:
         mask += mask + 1
@@ -112,7 +110,7 @@ def kd_search(
         ahead = run if upcoming == _NO_RUN else np.uint64(mask - (upcoming & mask))
         boxes = box_lower_bounds(blocks.boxes[run], point, blocks.boxes[ahead])
         pending = bits(boxes <= limit)
-        if not blocks.segments[run, 1]:
+        if not blocks.segments[run].stop:
             start = blocks.first + int(np.int64(run)) * RUN
             pending &= _lanes_below((upper - start + BLOCK - 1) // BLOCK)
             pending &= ~_lanes_below((lower - start) // BLOCK)
@@ -129,27 +127,31 @@ def kd_search(
                 bounds = block_lower_bounds(
                     blocks.values[block], point, blocks.values[after], limit
                 )
-                store(work.sifted, lane * np.uint64(BLOCK), bounds)
+                store(work.run_bounds, lane * np.uint64(BLOCK), bounds)
                 hits |= np.uint64(bits(bounds <= limit) != 0) << lane
             while hits:
                 lane = trailing_zeros(hits)
                 hits &= hits - _ONE
                 members = blocks.members[run * np.uint64(BLOCK) + lane]
-                sifted, places = (
-                    work.sifted[lane * np.uint64(BLOCK) :],
+                block_bounds, places = (
+                    work.run_bounds[lane * np.uint64(BLOCK) :],
                     load(members, 0, BLOCK) - lower,
                 )
                 lanes = bits(
-                    (load(sifted, 0, BLOCK) <= limit) & (places >= 0) & (places < upper - lower)
+                    (load(block_bounds, 0, BLOCK) <= limit)
+                    & (places >= 0)
+                    & (places < upper - lower)
                 )
-                count = take(rows, plan, work, lower, members, sifted, lanes, count)
+                count = add_candidates(
+                    samples, request, work, lower, members, block_bounds, lanes, count
+                )
                 hoped = work.best[last] * stretch + cushion
                 limit = hoped if hoped < limit else limit
-                if count > (0 if stretch == np.inf else probes.k + MAX_CANDIDATES):
-                    count = keep_within(rows, work, count, limit)
-                    if stretch == np.inf or count > probes.k + MAX_CANDIDATES // 2:
-                        refine(rows, geometry, probes, search, work.seqs[:count])
+                if count > (0 if stretch == np.inf else searches.k + MAX_CANDIDATES):
+                    count = keep_within(samples, work, count, limit)
+                    if stretch == np.inf or count > searches.k + MAX_CANDIDATES // 2:
+                        refine(samples, metric, searches, sweep, work.seqs[:count])
                         count, limit = 0, min(limit, limit_for(distances[last], slack, power))
             pending &= bits(boxes <= limit)
-    refine(rows, geometry, probes, search, work.seqs[: keep_within(rows, work, count, limit)])
+    refine(samples, metric, searches, sweep, work.seqs[: keep_within(samples, work, count, limit)])
     return limit

@@ -1,7 +1,7 @@
 """Fast lower bounds on distance, for a block of samples or of boxes at a time.
 
-The sieve works in float32, on distances raised to its power. It only decides which samples are
-worth measuring, with enough slack for its own rounding, so neither the origin nor the arrangement
+The bounds are in float32, on distances raised to their power. They only decide which samples are
+worth measuring, with enough slack for their own rounding, so neither the origin nor the arrangement
 of blocks can change a result.
 """
 
@@ -14,22 +14,15 @@ from stream_knn.arrays import Array
 from stream_knn.features.distance import (
     CAP,
     CENTER,
+    COMPARISON,
     PERIOD,
     TYPICAL,
     WEIGHT,
     DistanceParams,
     projected_reach,
 )
-from stream_knn.index.exact.blocks import (
-    BLOCK,
-    CYCLE,
-    DIRECTIONS,
-    DISCRETE,
-    FILL,
-    GAIN,
-    HAS_GAPS,
-    ORIGIN,
-)
+from stream_knn.features.kinds import CYCLIC, DISCRETE, LINEAR
+from stream_knn.index.exact.blocks import BLOCK, BlockColumn, Blocks
 from stream_knn.jit.compile import inline
 from stream_knn.jit.simd import (
     Vec,
@@ -47,6 +40,7 @@ from stream_knn.jit.simd import (
     to_int32,
     where,
 )
+from stream_knn.structs import Struct, Structs
 
 _ROUNDING: Final = 4e-7  # of one float32 value, with margin
 _SUMMING: Final = 1.0005  # of a float32 sum over thousands of columns
@@ -59,70 +53,77 @@ _BITS_OF_ONE: Final = 127.0 * 2**23
 _BITS_ERROR: Final = 0.087 * 2**23
 
 
-class Point(NamedTuple):
-    """A probe as the sieve sees it. The arrays go by the columns in `order`."""
+class PointColumn(Struct):
+    """One of a point's scalars, with all that a bound needs to know about its column."""
 
-    order: Array
-    """uint32 [scalars]"""
-    values: Array
-    gains: Array
-    fills: Array
-    cycles: Array
-    rules: Array
-    power: float
+    column: np.uint32
+    comparison: np.int32
+    has_gaps: np.int32
+    value: np.float32
+    gain: np.float32
+    fill: np.float32
+    period: np.float32
+
+
+class Point(NamedTuple):
+    """The point of a search, made ready for lower bounds."""
+
+    columns: Structs[PointColumn]
     plain: int
-    """So many come first that are Euclidean numbers with no value missing."""
+    """So many columns come first that are Euclidean numbers with no value missing."""
+    directions: Array
+    power: float
     slack: float
     """What rounding may add to a distance."""
 
 
-def sieve_rules(geometry: DistanceParams, origin: Array, has_gaps: Array) -> Array:
-    columns, projection = geometry.columns, geometry.projection
-    discrete = columns[CAP] < np.inf
-    rules = np.zeros((DIRECTIONS + len(projection), len(origin)))
-    rules[GAIN], rules[FILL] = np.where(discrete, columns[CAP], columns[WEIGHT]), columns[TYPICAL]
+def bound_by(metric: DistanceParams, columns: Structs[BlockColumn]) -> Array:
+    """Make the blocks' columns bound this distance. Returns the blocks' directions."""
+    weight, fill, period = metric.columns[[WEIGHT, TYPICAL, PERIOD]]
+    comparison = metric.columns[COMPARISON]
+    gain = np.where(comparison == DISCRETE, metric.columns[CAP], weight)
     # A location's three columns must add up to no more than its arc.
-    rules[GAIN, geometry.flat :] /= 3 ** max(0, 1 / geometry.power - 0.5)
-    rules[FILL, geometry.flat :] /= 3 ** (1 / geometry.power)
+    gain[metric.flat :] /= 3 ** max(0, 1 / metric.power - 0.5)
+    fill[metric.flat :] /= 3 ** (1 / metric.power)
+    columns["gain"], columns["fill"] = np.minimum(gain, _LARGEST), np.minimum(fill, _LARGEST)
+    columns["period"] = np.where(period < _LARGEST, period, np.inf)
+    is_kept = (comparison == DISCRETE) | ((comparison == CYCLIC) & (period < _LARGEST))
+    columns["comparison"] = np.where(is_kept, comparison, LINEAR)
+    projection = metric.projection
+    directions = np.zeros((len(projection), len(columns)))
     if len(projection) and (np.abs(projection) < _LARGEST).all():
         # Turned so that the first directions carry the most, which changes no length.
-        turn = np.linalg.svd(np.nan_to_num(projected_reach(projection, geometry)))[0].T
-        rules[DIRECTIONS:, : projection.shape[1]] = _CANCELING * turn @ projection
-    rules = np.minimum(rules, _LARGEST)
-    period = np.where(columns[PERIOD] < _LARGEST, columns[PERIOD], np.inf)
-    rules[CYCLE], rules[ORIGIN], rules[HAS_GAPS] = (
-        np.where(discrete, DISCRETE, period),
-        origin,
-        has_gaps,
-    )
-    return rules
+        turn = np.linalg.svd(np.nan_to_num(projected_reach(projection, metric)))[0].T
+        directions[:, : projection.shape[1]] = np.minimum(_CANCELING * turn @ projection, _LARGEST)
+    return directions
 
 
 @inline
-def prepare(
-    rules: Array, geometry: DistanceParams, scalars: Array, order: Array, room: Array
+def prepare_point(
+    blocks: Blocks, metric: DistanceParams, scalars: Array, out: Structs[PointColumn]
 ) -> Point:
-    """A probe's point, kept in `order` and in `room`, which is float32 [4 * scalars]."""
-    count, power = len(scalars), geometry.power if geometry.power <= _MAX_POWER else np.inf
-    values, gains = room[:count], room[count : 2 * count]
-    fills, cycles = room[2 * count : 3 * count], room[3 * count :]
+    power = metric.power if metric.power <= _MAX_POWER else np.inf
     reach, plain = 0.0, 0
-    for column in range(count):
-        value = scalars[column] - rules[ORIGIN, column]
-        gain, fill, cycle = rules[GAIN, column], rules[FILL, column], rules[CYCLE, column]
-        remote = abs(scalars[column] - geometry.columns[CENTER, column]) * gain
-        if column < geometry.flat and remote > fill:
+    for column, rule in enumerate(blocks.columns):
+        value, gain, fill = scalars[column] - rule.origin, rule.gain, rule.fill
+        remote = abs(scalars[column] - metric.columns[CENTER, column]) * gain
+        if remote > fill:
             fill = min(remote, _LARGEST)
-        is_plain = power == 2 and cycle == np.inf and value == value and not rules[HAS_GAPS, column]
-        at = np.uint64(plain if is_plain else count - 1 - (column - plain))
-        order[at], values[at], gains[at], fills[at], cycles[at] = column, value, gain, fill, cycle
+        is_plain = power == 2 and rule.comparison == LINEAR and value == value and not rule.has_gaps
+        own = out[np.uint64(plain if is_plain else len(out) - 1 - (column - plain))]
+        own.column, own.comparison = np.uint32(column), np.int32(rule.comparison)
+        own.value, own.period = np.float32(value), np.float32(rule.period)
+        own.gain, own.fill, own.has_gaps = (
+            np.float32(gain),
+            np.float32(fill),
+            np.int32(rule.has_gaps),
+        )
         plain += is_plain
-        for direction in range(DIRECTIONS, len(rules)):
-            gain += abs(rules[direction, column])
-        if cycle != DISCRETE and value == value:
-            reach += gain * (cycle if cycle < np.inf else abs(value))
-    slack = _ROUNDING * reach + 1e-12
-    return Point(order, values, gains, fills, cycles, rules, power, plain, slack)
+        for direction in range(len(blocks.directions)):
+            gain += abs(blocks.directions[direction, column])
+        if rule.comparison != DISCRETE and value == value:
+            reach += gain * (rule.period if rule.comparison == CYCLIC else abs(value))
+    return Point(out, plain, blocks.directions, power, _ROUNDING * reach + 1e-12)
 
 
 @inline
@@ -162,39 +163,41 @@ def block_lower_bounds(values: Array, point: Point, upcoming: Array, limit: np.f
     """
     bounds = repeat(np.float32(0), BLOCK)
     for at in range(point.plain):
-        column = point.order[at]
-        _fetch(upcoming[column], 0)
-        parts = (load(values[column], 0, BLOCK) - point.values[at]) * point.gains[at]
+        own = point.columns[at]
+        _fetch(upcoming[own.column], 0)
+        parts = (load(values[own.column], 0, BLOCK) - own.value) * own.gain
         bounds = add_product(bounds, parts, parts)
-    for at in range(np.uint64(point.plain), np.uint64(len(point.order))):
-        column = point.order[at]
-        _fetch(upcoming[column], 0)
-        gaps = magnitude(load(values[column], 0, BLOCK) - point.values[at])
-        gain, cycle = point.gains[at], point.cycles[at]
-        if cycle == np.float32(np.inf):
-            parts = gaps * gain
-        elif cycle == np.float32(DISCRETE):
-            parts = where(gaps > 0, gain, gaps)
+    for at in range(np.uint64(point.plain), np.uint64(len(point.columns))):
+        own = point.columns[at]
+        _fetch(upcoming[own.column], 0)
+        gaps = magnitude(load(values[own.column], 0, BLOCK) - own.value)
+        if own.comparison == LINEAR:
+            parts = gaps * own.gain
+        elif own.comparison == DISCRETE:
+            parts = where(gaps > 0, own.gain, gaps)
         else:
-            parts = lesser(magnitude(gaps - cycle), gaps) * gain
-        bounds = _fold(bounds, where(parts == parts, parts, point.fills[at]), point.power)
-    for direction in range(DIRECTIONS, len(point.rules)):
+            parts = lesser(magnitude(gaps - own.period), gaps) * own.gain
+        bounds = _fold(bounds, where(parts == parts, parts, own.fill), point.power)
+    for direction in range(len(point.directions)):
         if not bits(bounds <= limit):
             break
-        along, factors = repeat(np.float32(0), BLOCK), point.rules[direction]
-        for at in range(len(point.order)):
-            gaps = load(values[point.order[at]], 0, BLOCK) - point.values[at]
-            along = add_product(along, where(gaps == gaps, gaps, 0), factors[point.order[at]])
+        along = repeat(np.float32(0), BLOCK)
+        for own in point.columns:
+            gaps = load(values[own.column], 0, BLOCK) - own.value
+            factor = point.directions[direction, own.column]
+            along = add_product(along, where(gaps == gaps, gaps, 0), factor)
         along = where(along == along, along, 0)
         bounds = add_product(bounds, along, along)
     return bounds
 
 
 @inline
-def _reaches(boxes: Array, point: Point, at: int) -> tuple[Vec, Vec]:
+def _reaches(boxes: Array, own: PointColumn, upcoming: Array) -> tuple[Vec, Vec]:
     """How far the boxes' low sides are above the point, and their high sides below it."""
-    sides, value = boxes[point.order[at]], point.values[at]
-    return load(sides, 0, BLOCK) - value, repeat(value, BLOCK) - load(sides, BLOCK, BLOCK)
+    _fetch(upcoming[own.column], 0)
+    _fetch(upcoming[own.column], BLOCK)
+    low, high = load(boxes[own.column], 0, BLOCK), load(boxes[own.column], BLOCK, BLOCK)
+    return low - own.value, repeat(own.value, BLOCK) - high
 
 
 @inline
@@ -202,36 +205,31 @@ def box_lower_bounds(boxes: Array, point: Point, upcoming: Array) -> Vec:
     """A lower bound for the samples in each of BLOCK boxes; see `block_lower_bounds`."""
     bounds = repeat(np.float32(0), BLOCK)
     for at in range(point.plain):
-        _fetch(upcoming[point.order[at]], 0)
-        _fetch(upcoming[point.order[at]], BLOCK)
-        above, below = _reaches(boxes, point, at)
-        parts = greater(greater(above, below), 0) * point.gains[at]
+        above, below = _reaches(boxes, point.columns[at], upcoming)
+        parts = greater(greater(above, below), 0) * point.columns[at].gain
         bounds = add_product(bounds, parts, parts)
-    for at in range(np.uint64(point.plain), np.uint64(len(point.order))):
-        _fetch(upcoming[point.order[at]], 0)
-        _fetch(upcoming[point.order[at]], BLOCK)
-        above, below = _reaches(boxes, point, at)
-        gaps, gain = greater(greater(above, below), 0), point.gains[at]
-        column, cycle = point.order[at], point.cycles[at]
-        if cycle == np.float32(np.inf):
-            parts = gaps * gain
-        elif cycle == np.float32(DISCRETE):
-            parts = where(gaps > 0, gain, gaps)
+    for at in range(np.uint64(point.plain), np.uint64(len(point.columns))):
+        own = point.columns[at]
+        above, below = _reaches(boxes, own, upcoming)
+        gaps = greater(greater(above, below), 0)
+        if own.comparison == LINEAR:
+            parts = gaps * own.gain
+        elif own.comparison == DISCRETE:
+            parts = where(gaps > 0, own.gain, gaps)
         else:
-            parts = lesser(magnitude(lesser(above, below) + cycle), gaps) * gain
-        if math.isnan(point.values[at]):
-            parts = repeat(point.fills[at], BLOCK)
-        elif point.rules[HAS_GAPS, column]:
-            parts = lesser(parts, point.fills[at])
+            parts = lesser(magnitude(lesser(above, below) + own.period), gaps) * own.gain
+        if math.isnan(own.value):
+            parts = repeat(own.fill, BLOCK)
+        elif own.has_gaps:
+            parts = lesser(parts, own.fill)
         bounds = _fold(bounds, parts, point.power)
-    for direction in range(DIRECTIONS, len(point.rules)):
+    for direction in range(len(point.directions)):
         ahead = behind = repeat(np.float32(0), BLOCK)
-        for at in range(len(point.order)):
-            column = point.order[at]
-            factor = point.rules[direction, column]
-            if factor and not math.isnan(point.values[at]):
-                above, below = _reaches(boxes, point, at)
-                if point.rules[HAS_GAPS, column]:
+        for own in point.columns:
+            factor = point.directions[direction, own.column]
+            if factor and not math.isnan(own.value):
+                above, below = _reaches(boxes, own, boxes)
+                if own.has_gaps:
                     above, below = lesser(above, 0), lesser(below, 0)
                 ahead = add_product(ahead, above if factor > 0 else below, abs(factor))
                 behind = add_product(behind, below if factor > 0 else above, abs(factor))

@@ -1,126 +1,115 @@
 """The experts: for each horizon, the votes of its nearest 1, 4, 12 and 32 samples.
 
-A vote is a row of class shares or, for a number, of one mean. Nearer neighbors count for more, by
-rank, so that distances of any scale give the same vote.
+A vote is a share for each class or, for a number, one mean. Nearer neighbors count for more, by
+rank, so that distances of any scale give the same vote. The votes are combined in two ways:
+
+- The *mix* weighs every expert exponentially by its recent loss (Hedge, with discounting), so it
+  follows a sudden change.
+- The *average* of the long horizons' widest votes has nothing to learn, so it cannot overfit.
 """
 
 import math
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.estimators.decision import brier
-from stream_knn.index.search_batch import NONE
-from stream_knn.jit.compile import helper
-from stream_knn.window import WindowColumns
+from stream_knn.engine.context import MAX_HORIZONS
+from stream_knn.engine.estimators.adaptive.checkpoints import NOW
+from stream_knn.engine.estimators.adaptive.forecast import (
+    DISCOUNT,
+    KS,
+    NEAR,
+    WIDEST,
+    Forecast,
+    loss_of,
+)
+from stream_knn.features.encoding import FeatureEncoding
+from stream_knn.jit.basics import fill
+from stream_knn.jit.compile import helper, inline
 
-KS: Final = (1, 4, 12, 32)
-PER_HORIZON: Final = len(KS)
-# The agile mix remembers about 50 samples, so a sudden change takes over within a few dozen.
-DISCOUNT: Final = 0.98
-EAGERNESS: Final = 2.0
-# The steady mix leaves out the horizons that are hardly longer than the widest vote, or than
-# the labels' lag.
-SHORTEST_STEADY: Final = 128
-LAGS: Final = 0.75
-
-
-@helper
-def gather_labels(
-    rows: WindowColumns, seqs: Array, horizons: Array, target: int, labels: Array
-) -> None:
-    """Write each neighbor's label, or NaN, into `labels` [horizons, k].
-
-    A horizon that forgetting has nearly emptied has no labels, or its few would have its whole say.
-    """
-    for horizon in range(len(seqs)):
-        half = min(horizons[horizon], seqs.shape[1]) // 2
-        is_hollow = seqs[horizon, half - 1] == NONE and seqs[-1, half - 1] != NONE
-        for place in range(seqs.shape[1]):
-            seq = seqs[horizon, place]
-            known = seq != NONE and not is_hollow
-            labels[horizon, place] = (
-                rows.labels[np.uint64(seq - rows.base), target] if known else np.nan
-            )
+# An expert's weight falls by e for each 1 / _EAGERNESS of discounted loss that it is behind.
+_EAGERNESS: Final = 2.0
+_NEGLIGIBLE: Final = 12.0  # e to the minus this is no weight at all
+# The average leaves out the horizons that are hardly longer than the widest vote, and those that
+# are old news by the time labels come, at this share of the lag.
+_SHORTEST_LONG: Final = 128
+_LAGS: Final = 0.75
 
 
-@helper
-def cast_votes(labels: Array, is_class: bool, votes: Array) -> bool:
-    """Fill `votes` [horizons * PER_HORIZON, columns]. False if no neighbor has a label.
-
-    Adding up the running totals weighs the j-th of k neighbors by k - j. A horizon with no label
-    votes as the next longer one does.
-    """
-    columns = votes.shape[1]
-    for horizon in range(len(labels) - 1, -1, -1):
-        for each in range(PER_HORIZON):
-            vote, rank, total = votes[horizon * PER_HORIZON + each], 0, 0.0
-            vote[:], summed = 0.0, 0.0  # a number's sum stays in a register
-            for label in labels[horizon]:
-                if label == label:
-                    weight = KS[each] - rank
-                    if is_class:
-                        vote[np.uint64(label)] += weight
-                    else:
-                        summed += weight * label
-                    total += weight
-                    rank += 1
-                    if rank == KS[each]:
-                        break
-            vote[0] += summed
-            if total == 0 and horizon == len(labels) - 1:
-                return False
-            longer = votes[min((horizon + 1) * PER_HORIZON + each, len(votes) - 1)]
-            for column in range(columns):
-                vote[column] = vote[column] / total if total else longer[column]
-    return True
+class State(NamedTuple):
+    losses: Array
+    """float64 [checkpoints, MAX_HORIZONS, len(KS)]: each expert's discounted loss."""
 
 
-@helper
-def mix_agile(votes: Array, losses: Array, mixed: Array, by_horizon: Array) -> None:
-    """Mix all votes by their recent loss, and write each horizon's share of the mix."""
-    lowest, total = np.inf, 0.0
-    for expert in range(len(votes)):
-        lowest = min(lowest, losses[expert])
-    mixed[:], by_horizon[:] = 0.0, 0.0
-    for expert in range(len(votes)):
-        behind = EAGERNESS * (losses[expert] - lowest)
-        if behind < 12:
-            weight = math.exp(-behind)
+CHECKPOINTED = ("losses",)
+
+
+def new_state(encoding: FeatureEncoding, columns: int) -> State:
+    return State(np.zeros((1, MAX_HORIZONS, len(KS))))
+
+
+@inline
+def _cast_vote(labels: Array, k: int, is_class: bool, vote: Array) -> float:
+    """Weigh the j-th of the first k labels by k - j. Returns the total, which `vote` is times."""
+    fill(vote, 0.0)
+    weight, total, summed = k, 0.0, 0.0  # a number's sum stays in a register
+    for label in labels:
+        if label == label:
+            if is_class:
+                vote[np.uint64(label)] += weight
+            else:
+                summed += weight * label
             total += weight
-            by_horizon[expert // PER_HORIZON] += weight
-            for column in range(len(mixed)):
-                mixed[column] += weight * votes[expert, column]
-    for column in range(len(mixed)):
-        mixed[column] /= total
-    for horizon in range(len(by_horizon)):
-        by_horizon[horizon] /= total
+            weight -= 1
+            if not weight:
+                break
+    vote[0] += summed
+    return total
 
 
 @helper
-def first_steady(horizons: Array, lag: float) -> int:
-    """The shortest horizon in the steady mix. One shorter than the labels' lag is old news."""
-    first = 0
-    while first < len(horizons) - 1 and horizons[first] < max(SHORTEST_STEADY, LAGS * lag):
+def predict(state: State, forecast: Forecast) -> None:
+    """The whole window must have a label. A horizon with none votes as the next longer one does."""
+    item, votes, losses = forecast.item, forecast.votes, state.losses[forecast.item.checkpoint]
+    horizons, lowest = len(votes), np.inf
+    for horizon in range(horizons - 1, -1, -1):
+        for each in range(len(KS)):
+            vote, lowest = votes[horizon, each], min(lowest, losses[horizon, each])
+            total = _cast_vote(forecast.labels[horizon], KS[each], item.is_class, vote)
+            for at in range(len(vote)):
+                vote[at] = vote[at] / total if total else votes[horizon + 1, each, at]
+
+    first, shortest = 0, max(_SHORTEST_LONG, _LAGS * item.lag)
+    while first < horizons - 1 and item.horizons[first] < shortest:
         first += 1
-    return first
+    item.first_long, item.near_loss = first, losses[horizons - 1, NEAR]
+
+    for column in forecast.columns:
+        column.mix = column.average = 0.0
+    weights = 0.0
+    for horizon in range(horizons):
+        item.horizon_shares[horizon] = 0.0
+        for each in range(len(KS)):
+            behind = _EAGERNESS * (losses[horizon, each] - lowest)
+            if behind < _NEGLIGIBLE:
+                weight = math.exp(-behind)
+                weights += weight
+                item.horizon_shares[horizon] += weight
+                for at in range(len(forecast.columns)):
+                    forecast.columns[at].mix += weight * votes[horizon, each, at]
+    for at, column in enumerate(forecast.columns):
+        column.mix /= weights
+        for horizon in range(first, horizons):
+            column.average += votes[horizon, WIDEST, at] / (horizons - first)
+    for horizon in range(horizons):
+        item.horizon_shares[horizon] /= weights
 
 
 @helper
-def mix_steady(votes: Array, first: int, mixed: Array) -> None:
-    """Average the widest votes of the longer horizons. With nothing to learn, it cannot overfit."""
-    horizons = len(votes) // PER_HORIZON
-    mixed[:] = 0.0
-    for horizon in range(first, horizons):
-        for column in range(len(mixed)):
-            mixed[column] += votes[(horizon + 1) * PER_HORIZON - 1, column] / (horizons - first)
-
-
-@helper
-def loss_of(vote: Array, is_class: bool, truth: float, error: float) -> float:
-    """From 0 to 1. For a number, `error` is the size of an ordinary miss."""
-    if is_class:
-        return brier(vote, int(truth))
-    miss: float = abs(vote[0] - truth)
-    return miss / (miss + 3 * error) if miss else 0.0
+def update(state: State, forecast: Forecast) -> None:
+    losses, item = state.losses[NOW], forecast.item
+    for horizon in range(len(forecast.votes)):
+        for each in range(len(KS)):
+            loss = item.losses[horizon, each] = loss_of(item, forecast.votes[horizon, each])
+            losses[horizon, each] = DISCOUNT * losses[horizon, each] + loss

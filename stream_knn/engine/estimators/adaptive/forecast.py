@@ -1,161 +1,162 @@
-"""From the votes and the trend to one calibrated figure."""
+"""One forecast as it passes through the parts of the model, each of which fills in its fields.
+
+A forecast has a *column* for each class of its target, or one column for a number.
+"""
 
 import math
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.estimators.adaptive.anchor import list_offsets, pull
-from stream_knn.engine.estimators.adaptive.checkpoints import History
-from stream_knn.engine.estimators.adaptive.experts import PER_HORIZON
-from stream_knn.engine.estimators.adaptive.fallback import FALLBACK
-from stream_knn.engine.estimators.adaptive.stacking import (
-    AGILE,
-    BASE,
-    COEFFICIENTS,
-    LEVEL,
-    STEADY,
-    TREND,
-    add_evidence,
-    softmax,
-)
-from stream_knn.engine.estimators.adaptive.state import (
-    AGILE_VOTE,
-    ANCHORED,
-    BASE_RATE,
-    BLENDED,
-    FINAL,
-    LEAD,
-    LOG_BASE,
-    OFFSETS,
-    OWN_VOTE,
-    RECENT_TREND,
-    SEEN,
-    SPREAD,
-    STEADY_VOTE,
-    Skills,
-    Work,
-)
+from stream_knn.engine.context import MAX_HORIZONS
+from stream_knn.engine.estimators.class_target import brier
+from stream_knn.engine.estimators.conformal import Band
+from stream_knn.jit.basics import clip
 from stream_knn.jit.compile import helper, inline
+from stream_knn.structs import Struct, Structs
 
-BASE_MEMORY: Final = 20_000
-# The trend counts for half once it has seen this many labels.
-TREND_TRIAL: Final = 300
-# Half of the trend's level is discounted as old news where labels lag by this many samples.
-STALE: Final = 1000
-# The share of the base rate in a vote, so that a unanimous one is finite evidence.
-AGILE_DOUBT: Final = 0.04
-STEADY_DOUBT: Final = 0.2
-# The agile mix overrules the blend once it leads by this much, as it does just after a change.
-OVERRULE: Final = 2.0
+# Each horizon has an expert for each of these counts of neighbors.
+KS: Final = (1, 4, 12, 32)
+# Places in `KS`.
+NEAR: Final = 1
+WIDER: Final = 2
+WIDEST: Final = 3
+# Recent losses remember about 50 samples, so a sudden change takes over within a few dozen.
+DISCOUNT: Final = 0.98
 
-
-@inline
-def smoothed(share: float, seen: float) -> float:
-    seen = min(seen, BASE_MEMORY)
-    return (share * seen + 0.5) / (seen + 1)
+STACKER_INPUTS: Final = 5
+PLAIN_VOTES: Final = 3
+_MAX_RESIDUAL: Final = 3.0  # spreads
+_ORDINARY_MISSES: Final = 3.0  # a miss of so many usual errors has half the greatest loss
 
 
-@helper
-def weigh_evidence(
-    history: History, slot: int, lag: float, is_class: bool, debuts: Array, tick: int, work: Work
-) -> None:
-    """Express the votes as offsets from the base rate. The trend is in place already."""
-    beliefs, losses, rows = history.beliefs[slot], history.losses[slot], work.rows
-    for column in range(rows.shape[1]):
-        base = beliefs[BASE_RATE, column]
-        trust = losses[SEEN] / (losses[SEEN] + TREND_TRIAL)
-        rows[TREND, column] -= beliefs[RECENT_TREND, column] * lag / (lag + STALE)
-        rows[TREND, column] *= trust
-        rows[LEVEL, column] = beliefs[RECENT_TREND, column] * trust
-        if not is_class:
-            per_spread = 1 / losses[SPREAD] if losses[SPREAD] else 0.0
-            for piece, vote in ((AGILE, AGILE_VOTE), (STEADY, STEADY_VOTE)):
-                rows[piece, column] = (rows[vote, column] - base) * per_spread
-            rows[BASE, column], rows[LOG_BASE, column] = 0.0, 0.0
-        elif debuts[column] > tick:
-            rows[:AGILE_VOTE, column], rows[LOG_BASE, column] = 0.0, -np.inf
-        else:
-            base = smoothed(base, losses[SEEN])
-            rows[BASE, column] = rows[LOG_BASE, column] = math.log(base)
-            agile, steady = rows[AGILE_VOTE, column] / base, rows[STEADY_VOTE, column] / base
-            rows[AGILE, column] = math.log(agile * (1 - AGILE_DOUBT) + AGILE_DOUBT)
-            rows[STEADY, column] = math.log(steady * (1 - STEADY_DOUBT) + STEADY_DOUBT)
+class ForecastColumn(Struct):
+    is_known: bool
+    """Whether the class had been learned when the query came."""
+    prior: float
+    """From `base_rate`: the class's smoothed rate or the number's mean, as of the query."""
+    base_now: float
+    """The same as of now, and not smoothed."""
+    mix: float
+    """From `experts`: the exponentially weighted mix of all the votes."""
+    average: float
+    """The average of the long horizons' widest votes."""
+    linear: float
+    linear_level: float
+    """From `linear`: its offset from the prior, and the recent mean of that."""
+    inputs: Array = np.zeros(STACKER_INPUTS)
+    stacked: float
+    """From `stacking`."""
+    offsets: Array = np.zeros(PLAIN_VOTES)
+    anchored: float
+    """From `anchor`."""
+    final: float
+    """From `overrule` and `fallback`: the class's probability, or the center of the interval."""
+    vote: float
+    """What the neighbors alone say."""
 
 
-@helper
-def blend_figures(
-    history: History,
-    slot: int,
-    skills: Skills,
-    first: int,
-    is_class: bool,
-    median: float,
-    work: Work,
-) -> None:
-    """Blend the evidence into the final figure, and give each horizon its share of the votes."""
-    rows, losses, by_horizon = work.rows, history.losses[slot], work.lines[2]
-    blended, horizons, fit = rows[BLENDED], len(work.labels) - 2, skills.fit
-    for column in range(len(blended)):
-        blended[column] = rows[LOG_BASE, column]
-    add_evidence(fit, rows, blended)
-    if is_class:
-        softmax(blended)
-    else:
-        blended[0] = history.beliefs[slot, BASE_RATE, 0] + blended[0] * losses[SPREAD]
-    list_offsets(work.votes[-PER_HORIZON:], median, is_class, blended, rows[OFFSETS:])
-    pull(skills.anchor, rows[OFFSETS:], blended, rows[ANCHORED])
-    # The blend earns its say: until it has seen some labels, the neighbors' vote stands.
-    overruled = 1 / (1 + math.exp(2 * (OVERRULE - losses[LEAD])))
-    overruled = max(overruled, 1 / (1 + (losses[SEEN] / 20) ** 2))
-    if not (is_class or losses[SPREAD]):  # it has no unit to weigh the evidence in
-        overruled = 1.0
-    agile, steady = max(fit[COEFFICIENTS, AGILE], 0.01), max(fit[COEFFICIENTS, STEADY], 0.01)
-    steadiness = (1 - overruled) * steady / (agile + steady)
-    for column in range(len(blended)):
-        vote = rows[AGILE_VOTE, column]
-        rows[FINAL, column] = vote + (1 - overruled) * (rows[ANCHORED, column] - vote)
-        rows[OWN_VOTE, column] = vote + steadiness * (rows[STEADY_VOTE, column] - vote)
-    for horizon in range(horizons):
-        share = (horizon >= first) / (horizons - first)
-        by_horizon[horizon] += steadiness * (share - by_horizon[horizon])
+class ForecastItem(Struct):
+    """What all the columns share."""
+
+    is_class: bool
+    is_first_target: bool
+    horizons: Array = np.zeros(MAX_HORIZONS, np.int64)
+    version: int
+    """Of the window, when the query came."""
+    checkpoint: int
+    """The state that is to predict; see `checkpoints`."""
+    lag: float
+    """The mean count of samples learned between a query and its label."""
+    baseline_loss: float
+    median: float
+    """For a number: that of the whole window's nearest labels."""
+
+    horizon_shares: Array = np.zeros(MAX_HORIZONS)
+    """Each horizon's share of `vote`."""
+    first_long: int
+    """The shortest horizon in the long-horizon average."""
+    near_loss: float
+    """The discounted loss of the whole window's NEAR expert."""
+    mix_weight: float
+    average_weight: float
+    """The stacker's coefficients for the two."""
+
+    # The rest is set only once there is a label.
+    truth: float
+    retracted: int
+    """The class that `truth` corrects."""
+    error: float
+    """For a number: the size of an ordinary miss."""
+    shift: float
+    """For a number: what its answer added to the center, so as to aim at the median."""
+    losses: Array = np.zeros((MAX_HORIZONS, len(KS)))
+    """Each expert's loss on the label."""
+    collapsed_to: int
+    """From `drift`: the horizon that the trusted one just collapsed to, or NONE."""
 
 
-@helper
-def fall_back(work: Work, share: float, seen: float) -> None:
-    """Give the fallback for strays its share of a class forecast, and rule no class out."""
-    final, own, bases = work.rows[FINAL], work.rows[OWN_VOTE], work.rows[LOG_BASE]
-    by_horizon, horizons, known = work.lines[2], len(work.labels) - 2, 0
-    for column in range(len(final)):
-        final[column] += share * (work.votes[FALLBACK, column] - final[column])
-        own[column] += share * (work.votes[FALLBACK, column] - own[column])
-        known += bases[column] > -np.inf
-    doubt = max(1 / (seen + 3), share * AGILE_DOUBT)
-    for column in range(len(final)):
-        final[column] += doubt * (1 / known - final[column]) * (bases[column] > -np.inf)
-    for horizon in range(horizons):
-        by_horizon[horizon] += share * ((horizon == horizons - 1) - by_horizon[horizon])
+class LabelSummary(Struct):
+    """What every part may know of a target's labels. There is one for each checkpoint."""
+
+    seen: float
+    spread: float
+    """For a number: the mean absolute deviation."""
+    lag: float
+    band: Band
 
 
-@inline
-def neighbors_deviation(labels: Array, by_horizon: Array, center: float) -> float:
-    """The neighbors' mean absolute deviation, over the horizons in use."""
-    deviation = 0.0
-    for horizon in range(len(labels)):
-        total, count = 0.0, 0
-        for label in labels[horizon]:
-            if label == label:
-                total += abs(label - center)
-                count += 1
-        deviation += by_horizon[horizon] * total / max(count, 1)
-    return deviation
+class Forecast(NamedTuple):
+    item: ForecastItem
+    columns: Structs[ForecastColumn]
+    point: Array
+    """The scalars of the point that was searched for."""
+    labels: Array
+    """float64 [horizons, k]: its neighbors' labels or NaN. The last horizon is the whole window."""
+    distances: Array
+    votes: Array
+    """float64 [horizons, len(KS), columns], from `experts`."""
+    then: LabelSummary
+    """As of the query."""
+    now: LabelSummary
 
 
 @inline
-def effective_horizon(horizons: Array, shares: Array, size: int) -> int:
-    """The geometric mean of the horizons, each by its share of the vote."""
-    total = 0.0
-    for horizon in range(len(horizons)):
-        total += shares[horizon] * math.log(max(1, min(horizons[horizon], size)))
-    return round(math.exp(total))
+def in_spreads(difference: float, spread: float) -> float:
+    return clip(difference / spread, _MAX_RESIDUAL) if spread else 0.0
+
+
+@inline
+def residual_of(item: ForecastItem, column: int, predicted: float, spread: float) -> float:
+    """What one column missed the label by. For a number this is in spreads, and clipped."""
+    if item.is_class:
+        return (column == item.truth) - predicted
+    return in_spreads(item.truth - predicted, spread)
+
+
+@inline
+def correction_of(item: ForecastItem, column: int) -> float:
+    """What the correction of a class label adds to a column's residual."""
+    return 1.0 * (column == item.truth) - (column == item.retracted)
+
+
+@inline
+def loss_of(item: ForecastItem, predicted: Array) -> float:
+    """The loss of a figure for each column, from 0 to 1."""
+    if item.is_class:
+        return brier(predicted, int(item.truth))
+    miss: float = abs(predicted[0] - item.truth)
+    return miss / (miss + _ORDINARY_MISSES * item.error) if miss else 0.0
+
+
+@helper
+def softmax(scores: Array) -> None:
+    highest, total = -np.inf, 0.0
+    for score in scores:
+        highest = max(highest, score)
+    for at in range(len(scores)):
+        scores[at] = math.exp(scores[at] - highest)
+        total += scores[at]
+    for at in range(len(scores)):
+        scores[at] /= total

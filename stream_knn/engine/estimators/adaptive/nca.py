@@ -1,8 +1,11 @@
 """The learned distance: a gain for each feature or, as an option, a full projection of the numbers.
 
 This is neighborhood components analysis on a stream. Each label gives the gradient of a soft vote
-of its neighbors, in the direction that would have cut the model's error. At a cut, each gain moves
-by its gradient's z-score, so that only steady evidence moves it, and is pulled back toward 1.
+of its neighbors, in the direction that would have cut the model's error. At a refresh point each
+gain moves by its gradient's z-score, so that only steady evidence moves it, and is pulled toward 1.
+
+Unlike the other parts it belongs to the whole model, and learns from the first target only. What it
+predicts is the distance that the next searches use.
 """
 
 import math
@@ -11,56 +14,67 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
+from stream_knn.engine.estimators.adaptive.forecast import Forecast, in_spreads, residual_of
 from stream_knn.features.distance import (
-    OWNER,
-    WIDE,
+    FEATURE,
+    FLOAT64_LANES,
     DistanceParams,
+    Units,
     arc_difference,
+    build_distance,
     flat_differences,
     projected_difference,
     vector_difference,
 )
 from stream_knn.features.encoding import FeatureEncoding
-from stream_knn.index.search_batch import SearchBatch
-from stream_knn.jit.compile import helper, inline
-from stream_knn.jit.simd import load, store
+from stream_knn.features.kinds import DISCRETE
+from stream_knn.jit.basics import fill
+from stream_knn.jit.compile import helper
+from stream_knn.jit.simd import load, scratch, store
 from stream_knn.window import WindowColumns
 
 # The soft vote fades by e over this share of the neighbors' mean squared distance.
-SOFTNESS: Final = 0.3
-# Steps start large, to find the features that matter, and settle to the least over a few cuts.
-FIRST_STEP = 0.1
-LEAST_STEP = 0.02
-SETTLING_CUTS = 8
+_SOFTNESS: Final = 0.3
+# Steps start large, to find the features that matter, and settle to the least over a few.
+_FIRST_STEP = 0.1
+_LEAST_STEP = 0.02
+_SETTLING_STEPS = 8
 # The z-score that holds a gain at e times the typical one.
-PULL = 0.02
+_PULL = 0.02
 # How much of the features' mean gradient energy a heavy gain must overcome to grow; see `step`.
-SATURATION = 2.0
-MAX_SCORE = 4.0
+_SATURATION = 2.0
+# No step is larger than that of this z-score.
+_MAX_SCORE = 4.0
 # Gradients with less energy than this come from answers that are right already, and move nothing.
-NEGLIGIBLE = 1e-4
+_NEGLIGIBLE = 1e-4
 # A gain stays within a factor of e to this power of the typical one, so it can always come back.
-MAX_LOG_GAIN = 4.0
+_MAX_LOG_GAIN = 4.0
 # With fewer samples, a single one would sway the first step.
-MIN_SAMPLES = 128
+_MIN_SAMPLES = 128
+_DRAWS: Final = 2  # the horizons at which each label teaches the distance
 
 
-class Gradient(NamedTuple):
+class DistanceGradient(NamedTuple):
+    """The first three are float64 [features + numbers ** 2]: by log gain, then by projection."""
+
+    latest: Array
     sums: Array
-    """[2, features + numbers ** 2]: gradients and their squares since the last cut."""
+    """Since the last step."""
+    squares: Array
     frame: Array
     """[numbers, numbers]: from differences of numbers to the projected space; empty without it."""
 
 
-class Metric:
-    def __init__(self, layout: FeatureEncoding, projects: bool) -> None:
-        self._layout = layout
-        self._numbers = layout.owners[: layout.numbers if projects else 0]
+class OnlineNCA:
+    def __init__(self, encoding: FeatureEncoding, projects: bool) -> None:
+        self._encoding = encoding
+        self._numbers = encoding.scalar_features[: encoding.numbers if projects else 0]
         size = len(self._numbers)
-        self._log_gains = np.zeros(len(layout.names))
+        self._log_gains = np.zeros(len(encoding.names))
         self._projection = np.eye(size)
         self._steps = 0
-        self.gradient = Gradient(np.zeros((2, len(layout.names) + size**2)), np.zeros((size, size)))
+        latest, sums, squares = np.zeros((3, len(encoding.names) + size**2))
+        self.gradient = DistanceGradient(latest, sums, squares, np.zeros((size, size)))
 
     @property
     def weights(self) -> Array:
@@ -69,32 +83,37 @@ class Metric:
         weights[self._numbers] = np.linalg.norm(self._projection, axis=0)
         return weights
 
-    def split(self, scale: Array) -> tuple[Array, Array]:
-        """The gains and directions for `build_geometry`, given each number's own multiplier.
+    def predict(self, units: Units) -> DistanceParams:
+        """The distance as it has been learned so far.
 
         The part of the projection that is alike in all directions goes into the gains, where the
         exact index can use it to prune.
         """
-        gains = np.exp(self._log_gains)
+        encoding, gains = self._encoding, np.exp(self._log_gains)
         if not len(self._numbers):
-            return gains, np.zeros((0, self._layout.numbers))
+            return build_distance(encoding, units, gains, np.zeros((0, encoding.numbers)))
+        scale = np.where(units.comparison == DISCRETE, 0.0, units.multiplier * encoding.weights)
+        scale = scale[self._numbers]
         _, stretches, directions = np.linalg.svd(self._projection)
         gains[self._numbers] = stretches[-1]
         self.gradient.frame[:] = self._projection * scale
         # The symmetric root is unique, so an index can tell from it how far the distance has moved.
         rest = np.sqrt((stretches - stretches[-1]) * (stretches + stretches[-1]))
-        return gains, directions.T * rest @ directions * scale
+        return build_distance(encoding, units, gains, directions.T * rest @ directions * scale)
 
-    def step(self) -> None:
-        sums, features = self.gradient.sums, len(self._log_gains)
+    def step(self, samples: int) -> bool:
+        """Move along the gradient so far, if there is anything to learn. Returns whether it did."""
+        sums, squares, features = self.gradient.sums, self.gradient.squares, len(self._log_gains)
+        if samples < _MIN_SAMPLES or features == 1 or self._encoding.cosine:
+            return False
         # Once neighbors all agree on a feature its gradient is tiny, yet can have a high z-score.
         # Such a gain has stopped mattering, and must not go on growing.
-        heavy = np.flatnonzero((self._log_gains > 0) & (sums[0, :features] > 0))
-        sums[1, heavy] += SATURATION * sums[1, :features].mean()
-        scores = np.clip(sums[0] / np.sqrt(sums[1] + NEGLIGIBLE), -MAX_SCORE, MAX_SCORE)
-        sums[:] = 0.0
+        heavy = np.flatnonzero((self._log_gains > 0) & (sums[:features] > 0))
+        squares[heavy] += _SATURATION * squares[:features].mean()
+        scores = np.clip(sums / np.sqrt(squares + _NEGLIGIBLE), -_MAX_SCORE, _MAX_SCORE)
+        sums[:] = squares[:] = 0.0
         self._steps += 1
-        rate = LEAST_STEP + FIRST_STEP / (1 + self._steps / SETTLING_CUTS)
+        rate = _LEAST_STEP + _FIRST_STEP / (1 + self._steps / _SETTLING_STEPS)
         logs = self._log_gains + rate * scores[:features]
         size = len(self._numbers)
         if size:
@@ -102,102 +121,140 @@ class Metric:
             moved = axes * np.exp(moves) @ axes.T @ self._projection
             _, stretches, directions = np.linalg.svd(moved)
             logs[self._numbers] = np.log(stretches)
-        logs *= 1 - rate * PULL
+        logs *= 1 - rate * _PULL
         # Only ratios matter. Holding the whole steady keeps support comparable over time.
         logs -= np.log(np.mean(np.exp(2 * logs))) / 2
-        self._log_gains = np.maximum(logs, -MAX_LOG_GAIN)
+        self._log_gains = np.maximum(logs, -_MAX_LOG_GAIN)
         if size:
             self._projection = directions.T * np.exp(self._log_gains[self._numbers]) @ directions
+        return True
 
-    def state(self) -> list[Any]:
-        return [self._log_gains, self._projection, self._steps, self.gradient.sums.copy()]
+    def state(self) -> dict[str, Any]:
+        return {
+            "log_gains": self._log_gains,
+            "projection": self._projection,
+            "steps": self._steps,
+            "sums": self.gradient.sums.copy(),
+            "squares": self.gradient.squares.copy(),
+        }
 
-    def restore(self, state: list[Any]) -> None:
-        self._log_gains, self._projection = np.array(state[0]), np.array(state[1])
-        self._steps, self.gradient.sums[:] = state[2:]
-
-
-@inline
-def _add_parts(
-    geometry: DistanceParams,
-    frame: Array,
-    probes: SearchBatch,
-    probe: int,
-    rows: WindowColumns,
-    row: int,
-    pull: float,
-    by_column: Array,
-    out: Array,
-) -> None:
-    """Add `pull` times each squared difference, and each product of projected ones, to `out`.
-
-    Those of the flat columns go to `by_column` instead, whose far end is scratch.
-    """
-    columns, spans = geometry.columns, geometry.spans
-    first, second = probes.scalars[probe], rows.scalars[row]
-    for at in range(0, geometry.flat, WIDE):
-        parts = flat_differences(columns, at, geometry.flat, first, second)
-        store(by_column, at, load(by_column, at, WIDE) + parts * parts * pull)
-    for column in range(geometry.flat, len(first), 3):
-        part = arc_difference(columns, column, first, second)
-        out[int(columns[OWNER, column])] += pull * part * part
-    for span in range(spans.shape[1]):
-        part = vector_difference(
-            spans, span, geometry.power, probes.vectors[probe], rows.vectors[row]
+    def restore(self, state: dict[str, Any]) -> None:
+        self._log_gains, self._projection = (
+            np.array(state["log_gains"]),
+            np.array(state["projection"]),
         )
-        out[int(spans[OWNER, span])] += pull * part * part
-    size = len(frame)
-    products, alongs = out[len(out) - size * size :], by_column[len(by_column) - size :]
-    for axis in range(size):
-        alongs[axis] = projected_difference(frame[axis], first, second)
-    for axis in range(size):
-        along, row_of_products = pull * alongs[axis], products[axis * size :]
-        for other in range(size):
-            row_of_products[other] += along * alongs[other]
+        self._steps = state["steps"]
+        self.gradient.sums[:], self.gradient.squares[:] = state["sums"], state["squares"]
+
+
+class Neighborhood(NamedTuple):
+    """A point, and its neighbors in one horizon or in each."""
+
+    scalars: Array
+    vector: Array
+    seqs: Array
 
 
 @helper
-def add_gradient(
-    geometry: DistanceParams,
-    frame: Array,
-    rows: WindowColumns,
-    probes: SearchBatch,
-    probe: int,
-    horizon: int,
-    merits: Array,
-    soft: Array,
-    by_column: Array,
-    out: Array,
-) -> None:
-    """Add one neighborhood's gradient to `out`. `soft` and `by_column` are scratch.
+def soft_vote_slopes(distances: Array, merits: Array, slopes: Array) -> bool:
+    """Write the slope of the soft vote's merit by each squared distance. False if it has none.
 
     `merits` says how much more of each neighbor's vote would have helped, and is NaN for one that
     has no label. The vote's softness follows the distances, so scaling them all changes nothing.
     """
-    seqs, distances = probes.seqs[probe, horizon], probes.distances[probe, horizon]
     count, squares = 0, 0.0
     for place in range(len(merits)):
         if merits[place] == merits[place]:
             count += 1
             squares += distances[place] * distances[place]
     if count < 2 or not 0 < squares < np.inf:
-        return
-    softness, total, mean = SOFTNESS * squares / count, 0.0, 0.0
+        return False
+    softness, total, mean, common = _SOFTNESS * squares / count, 0.0, 0.0, 0.0
     for place in range(len(merits)):
         if merits[place] == merits[place]:
-            soft[place] = math.exp(-distances[place] * distances[place] / softness)
-            total += soft[place]
-            mean += soft[place] * merits[place]
-    common, by_column[: geometry.flat] = 0.0, 0.0
+            slopes[place] = weight = math.exp(-distances[place] * distances[place] / softness)
+            total += weight
+            mean += weight * merits[place]
     for place in range(len(merits)):
         if merits[place] == merits[place]:
-            soft[place] *= (mean / total - merits[place]) / (total * softness)
-            common += soft[place] * distances[place] * distances[place] / squares
+            slopes[place] *= (mean / total - merits[place]) / (total * softness)
+            common += slopes[place] * distances[place] * distances[place] / squares
     for place in range(len(merits)):
-        if merits[place] == merits[place]:
-            row = seqs[place] - rows.base
-            _add_parts(
-                geometry, frame, probes, probe, rows, row, soft[place] - common, by_column, out
-            )
-    for column in range(geometry.flat):
-        out[np.uint64(geometry.columns[OWNER, column])] += by_column[column]
+        slopes[place] = slopes[place] - common if merits[place] == merits[place] else np.nan
+    return True
+
+
+@helper
+def _add_gradient(
+    gradient: DistanceGradient,
+    metric: DistanceParams,
+    samples: WindowColumns,
+    around: Neighborhood,
+    slopes: Array,
+) -> None:
+    """Add each neighbor's slope times its squared differences, and times its projected products."""
+    columns, out, size = metric.columns, gradient.latest, len(gradient.frame)
+    flat_sums, alongs = scratch(np.float64, metric.flat + FLOAT64_LANES), scratch(np.float64, size)
+    fill(flat_sums, 0.0)
+    for place, slope in enumerate(slopes):
+        if slope != slope:
+            continue
+        row = around.seqs[place] - samples.base
+        first, second = around.scalars, samples.scalars[row]
+        for at in range(0, metric.flat, FLOAT64_LANES):
+            parts = flat_differences(columns, at, metric.flat, first, second)
+            store(flat_sums, at, load(flat_sums, at, FLOAT64_LANES) + parts * parts * slope)
+        for column in range(metric.flat, len(first), 3):
+            part = arc_difference(columns, column, first, second)
+            out[int(columns[FEATURE, column])] += slope * part * part
+        for vector in metric.long_vectors:
+            part = vector_difference(vector, metric.power, around.vector, samples.vectors[row])
+            out[vector.feature] += slope * part * part
+        for axis in range(size):
+            alongs[axis] = projected_difference(gradient.frame[axis], first, second)
+        for axis in range(size):
+            along, products = slope * alongs[axis], out[len(out) - (size - axis) * size :]
+            for other in range(size):
+                products[other] += along * alongs[other]
+    for column in range(metric.flat):
+        out[np.uint64(columns[FEATURE, column])] += flat_sums[column]
+
+
+@helper
+def _list_merits(forecast: Forecast, labels: Array, merits: Array) -> None:
+    item, spread = forecast.item, forecast.then.spread
+    for place, label in enumerate(labels):
+        merits[place] = label
+        if label == label:
+            column = int(label) if item.is_class else 0
+            vote = forecast.columns[column].vote
+            merits[place] = residual_of(item, column, vote, spread)
+            merits[place] *= 1.0 if item.is_class else in_spreads(label - vote, spread)
+
+
+@helper
+def update(
+    gradient: DistanceGradient,
+    metric: DistanceParams,
+    samples: WindowColumns,
+    around: Neighborhood,
+    forecast: Forecast,
+) -> None:
+    """Add the gradient at a few horizons, evenly spaced by their share of the vote.
+
+    Drawn at random, they would make every later gain depend on whether one record had come.
+    """
+    k, mark = forecast.labels.shape[1], 0.5 / _DRAWS
+    merits, slopes = scratch(np.float64, k), scratch(np.float64, k)
+    fill(gradient.latest, 0.0)
+    for horizon in range(len(forecast.labels)):
+        mark -= forecast.item.horizon_shares[horizon]
+        if mark < 0:
+            mark %= 1 / _DRAWS
+            _list_merits(forecast, forecast.labels[horizon], merits)
+            if soft_vote_slopes(forecast.distances[horizon], merits, slopes):
+                within = Neighborhood(around.scalars, around.vector, around.seqs[horizon])
+                _add_gradient(gradient, metric, samples, within, slopes)
+    for at, latest in enumerate(gradient.latest):
+        gradient.sums[at] += latest
+        gradient.squares[at] += latest * latest

@@ -9,35 +9,34 @@ from typing import Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.estimators.adaptive.checkpoints import NOW, History
-from stream_knn.engine.estimators.adaptive.state import BASE_RATE, SEEN, SPREAD
-from stream_knn.engine.estimators.decision import LAST_SPIKE, LEVEL_SINCE, SPIKE, Record
+from stream_knn.engine.estimators.adaptive.forecast import Forecast
 from stream_knn.engine.estimators.level import WILD
-from stream_knn.jit.compile import helper, inline
+from stream_knn.engine.estimators.running_loss import TargetStats
+from stream_knn.jit.compile import helper, inline, spliced
 
 # So few labels of a kind may be mistakes. More, if they are most of a horizon, are a change.
-FEW: Final = 2
+_FEW: Final = 2
 # A label is a lone extreme this many spreads beyond all the other neighbors'.
-LONE: Final = 3.0
+_LONE: Final = 3.0
 
 
-@helper
-def tame(labels: Array, seqs: Array, history: History, slot: int, record: Record) -> bool:
-    """Drop wild labels and pull in lone extremes.
+@spliced
+def tame_labels(forecast: Forecast, seqs: Array, mean: float, stats: TargetStats) -> bool:
+    """Drop wild labels and pull in lone extremes. `seqs` [horizons, k] are the neighbors.
 
     Returns whether the nearest labels are wild, as in a small pocket of very large ones.
     """
-    mean = history.beliefs[NOW, BASE_RATE, 0]
-    spread = max(history.losses[NOW, SPREAD], record.figures[SPIKE])
-    if record.figures[LEVEL_SINCE] > 0:
-        _mute_old_level(labels, seqs, int(record.figures[LEVEL_SINCE]), mean, WILD * spread)
-    is_pocket = False
-    if history.losses[NOW, SEEN]:
+    labels, spread, is_pocket = forecast.labels, max(forecast.now.spread, stats.spike), False
+    if stats.level_since > 0:
+        _mute_old_level(labels, seqs, stats.level_since, mean, WILD * spread)
+    if forecast.now.seen:
         _drop_beyond(labels, mean, WILD * spread)
-        is_pocket = _count_nearest(labels[-1], mean, WILD * spread) >= FEW
-    if record.figures[LAST_SPIKE]:
-        _drop_spikes(labels)
-    _trim_extremes(labels, history.losses[slot, SPREAD] or spread)
+        is_pocket = _count_nearest(labels[-1], mean, WILD * spread) >= _FEW
+    if stats.last_spike:
+        usual = _nearly_constant(labels[-1])
+        if usual == usual:
+            _drop_beyond(labels, usual, 0.0)
+    _trim_extremes(labels, forecast.then.spread or spread)
     return is_pocket
 
 
@@ -83,23 +82,22 @@ def _drop_beyond(labels: Array, center: float, limit: float) -> None:
     for horizon in range(len(labels)):
         row = labels[horizon]
         count, odd = _count(row, center, limit)
-        are_nearest = nearest >= FEW and _count_nearest(row, center, limit) >= FEW
-        if 0 < odd <= max(FEW, count // 2) and not are_nearest:
+        are_nearest = nearest >= _FEW and _count_nearest(row, center, limit) >= _FEW
+        if 0 < odd <= max(_FEW, count // 2) and not are_nearest:
             for place in range(len(row)):
                 row[place] = np.nan if abs(row[place] - center) > limit else row[place]
 
 
 @helper
-def _drop_spikes(labels: Array) -> None:
-    """Where the whole window's neighbors are equal but for a few, leave out all that differ."""
+def _nearly_constant(row: Array) -> float:
+    """The value of a row whose labels are equal but for a few spikes; otherwise NaN."""
     usual, lead = np.nan, 0
-    for label in labels[-1]:  # Boyer and Moore's majority vote
+    for label in row:  # Boyer and Moore's majority vote
         if label == label:
             usual = usual if lead else label
             lead += 1 if label == usual else -1
-    count, odd = _count(labels[-1], usual, 0.0)
-    if odd <= FEW < count - odd:
-        _drop_beyond(labels, usual, 0.0)
+    count, odd = _count(row, usual, 0.0)
+    return usual if odd <= _FEW < count - odd else np.nan
 
 
 @helper
@@ -112,7 +110,7 @@ def _trim_extremes(labels: Array, spread: float) -> None:
             if label == label:
                 highest, high = max(highest, label), max(high, min(highest, label))
                 lowest, low = min(lowest, label), min(low, max(lowest, label))
-        if low <= high and max(highest - high, low - lowest) > LONE * spread > 0:
+        if low <= high and max(highest - high, low - lowest) > _LONE * spread > 0:
             for place in range(len(row)):
                 if row[place] == row[place]:
-                    row[place] = min(max(row[place], low - LONE * spread), high + LONE * spread)
+                    row[place] = min(max(row[place], low - _LONE * spread), high + _LONE * spread)

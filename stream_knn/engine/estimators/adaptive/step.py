@@ -1,217 +1,265 @@
-"""Takes each probe through the adaptive estimator, for one target: forecast, answer, learn."""
+"""Takes each search through the adaptive model, for one target: predict, answer, then update."""
 
-from typing import Final
+import math
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.estimators.adaptive.anchor import median_of
-from stream_knn.engine.estimators.adaptive.checkpoints import NOW, History, save_before, slot_as_of
-from stream_knn.engine.estimators.adaptive.drift import watch_horizons
-from stream_knn.engine.estimators.adaptive.experts import (
-    cast_votes,
-    first_steady,
-    gather_labels,
-    mix_agile,
-    mix_steady,
-)
-from stream_knn.engine.estimators.adaptive.fallback import FALLBACK, note_closeness, strayness
+from stream_knn.engine.estimators import conformal
+from stream_knn.engine.estimators.adaptive import base_rate, nca
+from stream_knn.engine.estimators.adaptive.checkpoints import NOW, checkpoint_as_of, save_before
 from stream_knn.engine.estimators.adaptive.forecast import (
-    blend_figures,
-    effective_horizon,
-    fall_back,
-    neighbors_deviation,
-    weigh_evidence,
+    KS,
+    NEAR,
+    Forecast,
+    ForecastColumn,
+    ForecastItem,
 )
-from stream_knn.engine.estimators.adaptive.lessons import (
-    learn_anchor,
-    learn_base_rate,
-    learn_distance,
-    learn_mean,
-    learn_mixes,
-    learn_trend,
+from stream_knn.engine.estimators.adaptive.nca import DistanceGradient, Neighborhood
+from stream_knn.engine.estimators.adaptive.outliers import tame_labels
+from stream_knn.engine.estimators.adaptive.parts import (
+    PARTS,
+    TargetModel,
+    predict_all,
+    restart_all,
+    retract_all,
+    update_all,
 )
-from stream_knn.engine.estimators.adaptive.linear import evaluate, list_terms
-from stream_knn.engine.estimators.adaptive.nca import Gradient
-from stream_knn.engine.estimators.adaptive.outliers import tame
-from stream_knn.engine.estimators.adaptive.reach import draw_back, reach_of
-from stream_knn.engine.estimators.adaptive.retraction import begin_again, retract_class
-from stream_knn.engine.estimators.adaptive.stacking import TREND
-from stream_knn.engine.estimators.adaptive.state import (
-    AGILE_VOTE,
-    FINAL,
-    LAG,
-    LEAD,
-    OWN_VOTE,
-    SEEN,
-    SPREAD,
-    STEADY_VOTE,
-    WEIGHTS,
-    Skills,
-    Work,
-)
-from stream_knn.engine.estimators.conformal import (
+from stream_knn.engine.estimators.adaptive.reach import draw_back, median_of, reach_of
+from stream_knn.engine.estimators.base import TargetState, write_no_answer
+from stream_knn.engine.estimators.class_target import decide, score_class, write_shares
+from stream_knn.engine.estimators.conformal import PointEstimate, shift_to_median, usual_error
+from stream_knn.engine.estimators.level import LEVEL_LABELS, NO_LEVEL, recent_level
+from stream_knn.engine.estimators.number_target import (
     check_level,
-    check_retraction,
-    confine,
+    is_level_due,
+    label_scale,
     limits_of,
+    retract_number,
     score_number,
-    shift_to_median,
-    usual_error,
-    write_number,
+    write_interval,
 )
-from stream_knn.engine.estimators.decision import (
-    BAND,
-    BASELINE_LOSS,
-    ERROR,
-    LEVEL_SINCE,
-    SPIKE,
-    Record,
-    Rule,
-    decide,
-    score_class,
-    write_shares,
-)
-from stream_knn.engine.estimators.level import NEWEST
-from stream_knn.engine.events import copy_row
-from stream_knn.engine.output import OutputColumns
+from stream_knn.engine.estimators.running_loss import TargetStats
+from stream_knn.engine.output import TargetOutput
 from stream_knn.features.distance import DistanceParams
-from stream_knn.index.search_batch import (
-    LATE_BY,
-    NONE,
-    OWN,
-    RETRACTS,
-    SLOT,
-    TARGETS,
-    TEACHES,
-    TICK,
-    UNTIL,
-    SearchBatch,
-)
-from stream_knn.jit.compile import kernel
-from stream_knn.prediction import HORIZON, SIZE, TOO_FEW, VALUE, VOTE
+from stream_knn.index.search_batch import SearchBatch
+from stream_knn.jit.basics import NONE, clamp
+from stream_knn.jit.compile import helper, inline, kernel
+from stream_knn.jit.simd import scratch
+from stream_knn.prediction import PROBABILITIES, VOTES, Answer
+from stream_knn.structs import Structs
 from stream_knn.window import WindowColumns
 
-LAG_MEMORY: Final = 2000
+_BASE_RATE: Final = PARTS.index(base_rate)
+
+
+class ForecastScratch(NamedTuple):
+    """Room for one `Forecast`, which all models share."""
+
+    item: Structs[ForecastItem]
+    columns: Structs[ForecastColumn]
+    labels: Array
+    votes: Array
+    collapses: Array
+    """int64 [searches]: each one's `ForecastItem.collapsed_to`."""
+
+
+def new_scratch(searches: SearchBatch, columns: int) -> ForecastScratch:
+    capacity, horizons, k = searches.seqs.shape
+    item = ForecastItem.new()
+    item["horizons"][0, :horizons] = searches.horizons
+    labels, votes = np.empty((horizons, k)), np.empty((horizons, len(KS), columns))
+    return ForecastScratch(
+        item, ForecastColumn.new(columns), labels, votes, np.empty(capacity, np.int64)
+    )
+
+
+@helper
+def _gather_labels(samples: WindowColumns, seqs: Array, target: int, forecast: Forecast) -> bool:
+    """Write each neighbor's label, or NaN. Returns whether the whole window has any.
+
+    A horizon that forgetting has nearly emptied has no labels, or its few would have its whole say.
+    """
+    for horizon in range(len(seqs)):
+        half, found = min(forecast.item.horizons[horizon], seqs.shape[1]) // 2, 0
+        is_hollow = seqs[horizon, half - 1] == NONE and seqs[-1, half - 1] != NONE
+        for place in range(seqs.shape[1]):
+            seq, label = seqs[horizon, place], np.nan
+            if seq != NONE and not is_hollow:
+                label = samples.labels[np.uint64(seq - samples.base), target]
+            forecast.labels[horizon, place] = label
+            found += label == label
+    return found > 0
+
+
+@helper
+def _deviation(labels: Array, horizon_shares: Array, center: float) -> float:
+    """The neighbors' mean absolute deviation, over the horizons in use."""
+    deviation = 0.0
+    for horizon in range(len(labels)):
+        total, count = 0.0, 0
+        for label in labels[horizon]:
+            if label == label:
+                total += abs(label - center)
+                count += 1
+        deviation += horizon_shares[horizon] * total / max(count, 1)
+    return deviation
+
+
+@helper
+def _finish_number(
+    forecast: Forecast, stats: TargetStats, is_pocket: bool, answer: Answer
+) -> PointEstimate:
+    """Keep a number's figure within reach of its neighbors, and put an interval around it."""
+    item, column, band, nearest = (
+        forecast.item,
+        forecast.columns[0],
+        forecast.then.band,
+        forecast.labels[-1],
+    )
+    reach, limits = (
+        reach_of(nearest, item.median, column.mix, band.error),
+        limits_of(stats, nearest),
+    )
+    center = (
+        forecast.votes[-1, NEAR, 0] if is_pocket else draw_back(column.final, item.median, reach)
+    )
+    estimate = PointEstimate(center, _deviation(forecast.labels, item.horizon_shares, center))
+    item.shift = shift_to_median(band, estimate)
+    answer.value = clamp(draw_back(center + item.shift, item.median, reach), limits)
+    answer.vote = clamp(column.vote, limits)
+    write_interval(answer, band, estimate, limits)
+    return estimate
+
+
+@helper
+def _write_class(forecast: Forecast, target: TargetState, answer: Answer, shares: Array) -> None:
+    final, votes, version = (
+        forecast.columns["final"],
+        forecast.columns["vote"],
+        forecast.item.version,
+    )
+    answer.value = decide(target.rule[0], target.class_rates, final, forecast.labels[-1, :1])
+    write_shares(final, target.class_slots, version, shares[PROBABILITIES])
+    write_shares(votes, target.class_slots, version, shares[VOTES])
+
+
+@inline
+def _effective_horizon(item: ForecastItem, horizons: int, size: int) -> int:
+    """The geometric mean of the horizons, each by its share of the vote."""
+    total = 0.0
+    for at in range(horizons):
+        total += item.horizon_shares[at] * math.log(max(1, min(item.horizons[at], size)))
+    return round(math.exp(total))
+
+
+_ANSWER: Final = Answer.dtype
 
 
 @kernel
-def step_all(
-    rows: WindowColumns,
-    probes: SearchBatch,
+def predict_and_update(
+    samples: WindowColumns,
+    searches: SearchBatch,
     count: int,
-    rule: Rule,
-    record: Record,
-    debuts: Array,
-    history: History,
-    skills: Skills,
-    basis: Array,
-    geometry: DistanceParams,
-    gradient: Gradient,
-    work: Work,
-    sheet: OutputColumns,
-    figures: Array,
+    target: TargetState,
+    model: TargetModel,
+    learned_distance: tuple[DistanceGradient, DistanceParams],
+    room: ForecastScratch,
+    output: TargetOutput,
 ) -> int:
-    """Handle the probes in order. Returns the number of drift events in `work.drifts`."""
-    is_class, known, horizons = rule.is_class, debuts[rule.target], len(probes.horizons)
-    labels, by_horizon = work.labels[:horizons], work.lines[2, :horizons]
-    final, own, drifts = work.rows[FINAL], work.rows[OWN_VOTE], 0
-    for probe in range(count):
-        plan = probes.plan[probe]
-        answer, teaches = plan[SLOT], plan[TARGETS] >> rule.target & 1
-        work.drifts[probe] = NONE
-        if answer == NONE and not teaches:
+    """Handle the first `count` searches in order. Returns the count of `room.collapses`."""
+    rule, stats, item = target.rule[0], target.stats[0], room.item[0]
+    position, base = rule.position, base_rate.State(*model.states[_BASE_RATE])
+    now, (gradient, metric), collapses = base.summaries[NOW], learned_distance, 0
+    item.is_class, item.is_first_target = rule.is_class, position == 0
+    unpublished = scratch(_ANSWER, 1)[0]
+    for search in range(count):
+        request, seqs, room.collapses[search] = (
+            searches.requests[search],
+            searches.seqs[search],
+            NONE,
+        )
+        row, has_label = request.answer, request.targets >> position & 1
+        if row == NONE and not has_label:
             continue
-        retracts = plan[RETRACTS] != NONE
-        if retracts and not is_class:
-            level = check_retraction(rows, plan, rule, record, work.labels[-1])
-            if not np.isnan(level.center):
-                begin_again(history, skills, level)
-                copy_row(record.band, history.losses[NOW, LEAD - BAND : LEAD])
-            continue
-        taught = plan[OWN] if retracts else plan[TEACHES]
-        truth = rows.labels[taught - rows.base, rule.target] if taught != NONE else np.nan
-        if retracts and np.isnan(truth):
-            continue
-        slot = slot_as_of(history, plan[UNTIL])
-        lag = history.losses[NOW, LAG]
-        gather_labels(rows, probes.seqs[probe], probes.horizons, rule.target, labels)
-        is_pocket = not is_class and tame(labels, probes.seqs[probe], history, slot, record)
-        if not cast_votes(labels, is_class, work.votes):
-            if answer != NONE:
-                figures[answer], sheet.flags[answer, TOO_FEW] = np.nan, True
-                sheet.counts[answer, HORIZON] *= rule.target > 0
-            continue
-        mix_agile(work.votes, history.losses[slot], work.rows[AGILE_VOTE], by_horizon)
-        first = first_steady(probes.horizons, lag)
-        mix_steady(work.votes, first, work.rows[STEADY_VOTE])
-        weights = history.beliefs[slot, WEIGHTS:]
-        terms = list_terms(basis, probes.scalars[probe], len(weights), work.lines[0], work.lines[1])
-        evaluate(weights, work.lines[0, :terms], work.lines[1], work.rows[TREND])
-        weigh_evidence(history, slot, lag, is_class, known, plan[TICK], work)
-        median = np.nan if is_class else median_of(labels[-1], work.labels[-1])
-        blend_figures(history, slot, skills, first, is_class, median, work)
+        item.checkpoint = checkpoint_as_of(model.rings[0], request.stop)
+        item.version, item.lag, item.baseline_loss = request.version, now.lag, stats.baseline_loss
+        point, distances = searches.scalars[search], searches.distances[search]
+        then = base.summaries[item.checkpoint]
+        forecast = Forecast(
+            item, room.columns, point, room.labels, distances, room.votes, then, now
+        )
 
-        if is_class:
-            loss = history.losses[slot, len(work.votes) + FALLBACK]
-            baseline_loss = record.figures[BASELINE_LOSS]
-            share = strayness(skills.closeness, probes.distances[probe], loss, baseline_loss)
-            fall_back(work, share, history.losses[slot, SEEN])
+        retracts = request.retracts != NONE
+        seq = request.correction if retracts else request.evaluates
+        item.truth = np.nan if seq == NONE else samples.labels[seq - samples.base, position]
+        old = samples.labels[request.retracts - samples.base, position] if retracts else np.nan
+        if retracts and not item.is_class:
+            level = recent_level(samples, request, position)
+            if retract_number(stats, target.intervals[0], level, old):
+                base_rate.begin_from(base, level)
+                restart_all(model.states, forecast)
+                now.band = target.intervals[0].band
+            continue
+        if retracts and math.isnan(item.truth):  # a forgotten class has no label to step toward
+            continue
+
+        # Predict.
+        if not _gather_labels(samples, seqs, position, forecast):
+            if row != NONE:
+                write_no_answer(output, row)
+                output.counts[row].horizon *= not item.is_first_target
+            continue
+        for at, column in enumerate(room.columns):
+            column.is_known = target.class_slots[at].first_seen <= request.version
+        is_pocket = False
+        if not item.is_class:
+            is_pocket = tame_labels(forecast, seqs, base.rates[NOW, 0], stats)
+            item.median = median_of(room.labels[-1])
+        predict_all(model.states, forecast)
         if retracts:
-            old = int(rows.labels[plan[RETRACTS] - rows.base, rule.target])
-            retract_class(history, skills, len(basis[0]), terms, old, int(truth), work)
+            item.retracted = int(old)
+            retract_all(model.states, forecast)
             continue
 
-        value, deviation, to_median, limits = final[0], 0.0, 0.0, (0.0, 0.0)
-        band = history.losses[slot, LEAD - BAND : LEAD]
-        if not is_class:
-            reach = reach_of(labels[-1], median, work.rows[AGILE_VOTE, 0], band[ERROR])
-            value = work.votes[FALLBACK, 0] if is_pocket else draw_back(value, median, reach)
-            final[0] = value
-            deviation = neighbors_deviation(labels, by_horizon, value)
-            limits = limits_of(record, labels[-1])
-            to_median = shift_to_median(band, value, deviation)
-            value = confine(draw_back(value + to_median, median, reach), limits)
-        if answer != NONE:
-            out = figures[answer]
-            if is_class:
-                out[VALUE] = decide(rule, record.rates, final, labels[-1, :1])
-                write_shares(final, known, plan[TICK], out[1:])
-                write_shares(own, known, plan[TICK], out[2:])
-            else:
-                out[VALUE], out[VOTE] = value, own[0]
-                write_number(band, final[0], deviation, limits, out)
-            if rule.target == 0:
-                size = sheet.counts[answer, SIZE]
-                sheet.counts[answer, HORIZON] = effective_horizon(probes.horizons, by_horizon, size)
-        if not teaches:
+        # Answer.
+        answer, estimate = (
+            unpublished if row == NONE else output.answers[row],
+            PointEstimate(0.0, 0.0),
+        )
+        if not item.is_class:
+            estimate = _finish_number(forecast, stats, is_pocket, answer)
+        elif row != NONE:
+            _write_class(forecast, target, answer, output.shares[row])
+        if row != NONE and item.is_first_target:
+            output.counts[row].horizon = _effective_horizon(item, len(seqs), request.size)
+        if not has_label:
             continue
 
-        seq = plan[TEACHES]
-        save_before(history, seq)
-        error, seen = usual_error(record, band), history.losses[NOW, SEEN]
-        history.losses[NOW, LAG] += (plan[LATE_BY] - lag) / min(seen + 1, LAG_MEMORY)
-        note_closeness(skills.closeness, probes.distances[probe], seen)
-        learn_mixes(history, slot, skills.fit, is_class, truth, error, lag, work)
-        learn_anchor(skills.anchor, is_class, truth, to_median, error, history.losses[NOW], work)
-        if rule.target == 0:
-            work.drifts[probe] = watch_horizons(skills.watch, work.lines[3])
-            drifts += work.drifts[probe] != NONE
-            for horizon in range(horizons):
-                skills.horizon[horizon] = by_horizon[horizon]
-            if gradient.sums.shape[1] > 1:
-                spread = history.losses[slot, SPREAD]
-                learn_distance(
-                    geometry, gradient, rows, probes, probe, is_class, truth, spread, work
-                )
-        learn_trend(history, skills.squares, len(basis[0]), terms, is_class, truth, work)
-        if is_class:
-            score_class(record, final, int(truth))
-            learn_base_rate(history, truth)
-        else:
-            level = check_level(rows, plan, rule.target, record, truth, work.labels[-1])
-            score_number(rule, record, band, lag, final[0], deviation, value, truth)
-            copy_row(record.band, history.losses[NOW, LEAD - BAND : LEAD])
-            if learn_mean(history, truth, level, record.figures[SPIKE]) and level.spread:
-                record.figures[LEVEL_SINCE] = seq - NEWEST
-    return drifts
+        # Update.
+        save_before(model.rings[0], model.tables, seq)
+        if not item.is_class:
+            item.error = usual_error(target.intervals[0].band, then.band)
+        base_rate.update_lag(now, request.late_by)
+        item.collapsed_to = NONE
+        update_all(model.states, forecast)
+        room.collapses[search] = item.collapsed_to
+        collapses += item.collapsed_to != NONE
+        if item.is_first_target and len(gradient.sums) > 1:
+            around = Neighborhood(point, searches.vectors[search], seqs)
+            nca.update(gradient, metric, samples, around, forecast)
+        if item.is_class:
+            score_class(stats, target.class_rates, room.columns["final"], int(item.truth))
+            base_rate.update_rates(base, item.truth)
+            continue
+        intervals, level = target.intervals[0], NO_LEVEL
+        if is_level_due(stats, item.truth):
+            level = recent_level(samples, request, position)
+            check_level(stats, intervals.band, level, item.truth)
+        conformal.update(intervals, then.band, estimate, item.truth, item.lag, label_scale(stats))
+        score_number(stats, answer.value, item.truth)
+        now.band = intervals.band
+        if base_rate.update_mean(base, item.truth, level, stats.spike) and level.spread:
+            stats.level_since = seq - LEVEL_LABELS
+    return collapses

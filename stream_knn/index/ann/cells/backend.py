@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from stream_knn.arrays import Array, aligned_copy
-from stream_knn.index.ann.backend import FAILED, Found
+from stream_knn.index.ann.backend import FAILED, Candidates
 from stream_knn.index.ann.cells import list_scan
 from stream_knn.index.ann.cells.inverted_lists import BLOCKS, CELL, UNMASKED, InvertedLists, add
 from stream_knn.index.ann.cells.probing import pick
-from stream_knn.index.ann.cells.quantizer import BLOCK, SQUARE, TILE, Coded, Readers
+from stream_knn.index.ann.cells.quantizer import LIST_BLOCK, SQUARE, TILE, Coded, Readers
 from stream_knn.index.ann.cells.shortlists import Shortlists, unpack
-from stream_knn.index.search_batch import share_out
+from stream_knn.jit.threads import share_out
 
 # For each unit of breadth. The least breadth then held a recall of 0.99 on all the data tried.
 REACH = 0.03
@@ -41,13 +41,13 @@ class CellsBackend:
         self.count += len(points)
 
     def mask(self, nodes: Array) -> None:
-        blocks, lanes = np.divmod(self._store.places[nodes], BLOCK)
+        blocks, lanes = np.divmod(self._store.places[nodes], LIST_BLOCK)
         self._store.coded.figures[blocks, SQUARE, lanes] = np.nan
         np.subtract.at(self._store.cells[UNMASKED], self._store.members[blocks, CELL], 1)
 
     def nearest(
         self, points: Array, within: Array, k: int, breadth: int, unmasked: int
-    ) -> Iterator[Found]:
+    ) -> Iterator[Candidates]:
         wanted, within = k + math.ceil(breadth / 2), np.minimum(within, _FARTHEST)
         nodes = np.empty((len(points), wanted), np.int64)
         lengths, blurs = np.empty(nodes.shape, np.float32), np.empty(len(points))
@@ -71,7 +71,7 @@ class CellsBackend:
             rank(0, len(points))
         blurred = np.flatnonzero(blurs == blurs)
         nodes[blurred] = FAILED
-        yield Found(slice(None), nodes, lengths)
+        yield Candidates(slice(None), nodes, lengths)
         together = min(_BATCH, _GATHERED // unmasked)
         for first in range(0, len(blurred), together):
             part = blurred[first : first + together]
@@ -80,7 +80,7 @@ class CellsBackend:
             gathered = np.where(
                 places < lists.counts[:, None], lists.entries[:, : len(places)], FAILED
             )
-            yield Found(part, gathered, np.zeros(gathered.shape, np.float32))
+            yield Candidates(part, gathered, np.zeros(gathered.shape, np.float32))
 
     def state(self) -> dict[str, Any]:
         """For a closed generation. Masking alone changes one, so the rest is shared, not copied."""

@@ -8,11 +8,10 @@ import math
 from typing import Final, NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_knn.arrays import Array
 from stream_knn.index.ann.cells.quantizer import (
-    BLOCK,
+    LIST_BLOCK,
     SQUARE,
     STEP,
     TILE,
@@ -22,9 +21,19 @@ from stream_knn.index.ann.cells.quantizer import (
     measure_tile,
     put,
 )
-from stream_knn.index.search_batch import NONE
+from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import helper, inline, kernel
-from stream_knn.jit.simd import bits, count_from, greater, load, lowest, scratch, store, where
+from stream_knn.jit.simd import (
+    bits,
+    count_from,
+    greater,
+    load,
+    lowest,
+    scratch,
+    store,
+    trailing_zeros,
+    where,
+)
 
 # Pivots are the first points, as many again spaced through the generation, and up to as many that
 # are novel: further from any pivot than this many times the usual, in squared distance.
@@ -34,7 +43,7 @@ _POINTS_PER_SEED = 256  # with more seeds than that, most blocks would be nearly
 
 # Rows of `InvertedLists.cells`.
 LAST_BLOCK: Final = 0
-SIZE: Final = 1
+CELL_SIZE: Final = 1
 UNMASKED: Final = 2
 
 # Rows of `InvertedLists.extents`, the largest of their kind in each cell.
@@ -46,8 +55,8 @@ BLOCKS: Final = 1
 USUAL: Final = 2  # squared distance to the nearest pivot
 
 # Columns of `InvertedLists.members`, after the nodes.
-EARLIER: Final = BLOCK  # the cell's block before this one, or NONE
-CELL: Final = BLOCK + 1
+EARLIER: Final = LIST_BLOCK  # the cell's block before this one, or NONE
+CELL: Final = LIST_BLOCK + 1
 
 
 class InvertedLists(NamedTuple):
@@ -68,15 +77,15 @@ class InvertedLists(NamedTuple):
     @classmethod
     def allocate(cls, size: int, capacity: int) -> "InvertedLists":
         pivots = 3 * min(SEEDS, 1 + capacity // _POINTS_PER_SEED)
-        first = -(-pivots // BLOCK)
-        blocks = first + capacity // BLOCK + pivots
+        first = -(-pivots // LIST_BLOCK)
+        blocks = first + capacity // LIST_BLOCK + pivots
         coded = Coded.allocate(blocks, size)
         coded.codes[:first] = coded.figures[:first] = 0
         return cls(
             np.zeros((pivots + 1, size), np.float32),
             np.zeros((3, pivots), np.int64),
-            np.zeros((2, first * BLOCK), np.float32),
-            np.zeros((blocks, BLOCK + 2), np.int32),
+            np.zeros((2, first * LIST_BLOCK), np.float32),
+            np.zeros((blocks, LIST_BLOCK + 2), np.int32),
             np.zeros(capacity, np.int32),
             np.array([0.0, first, 0.0]),
             coded,
@@ -101,21 +110,25 @@ def measure_pivots(
     count, room, given = int(cells.tally[PIVOTS]), cells.extents.shape[1], min(len(points), TILE)
     for at in range(given):
         encode(points[at], cells.pivots[-1], readers, at)
-    for start in range(0, room, BLOCK):
+    for start in range(0, room, LIST_BLOCK):
         if start < count:
-            block, filled = start // BLOCK, min(count - start, BLOCK)
+            block, filled = start // LIST_BLOCK, min(count - start, LIST_BLOCK)
             measure_tile(cells.coded, block, filled, block, readers, 0, given, tile)
         for at in range(given):
-            some = greater(load(tile, at * BLOCK, BLOCK), 0)
-            store(squares, at * room + start, where(count_from(start, BLOCK) < count, some, np.inf))
+            some = greater(load(tile, at * LIST_BLOCK, LIST_BLOCK), 0)
+            store(
+                squares,
+                at * room + start,
+                where(count_from(start, LIST_BLOCK) < count, some, np.inf),
+            )
 
 
 @inline
 def nearest_pivot(squares: Array) -> int:
     """NONE once all are infinite."""
     nearest, least = NONE, np.float32(np.inf)
-    for first in range(0, len(squares), BLOCK):
-        some = load(squares, first, BLOCK)
+    for first in range(0, len(squares), LIST_BLOCK):
+        some = load(squares, first, LIST_BLOCK)
         if lowest(some) < least:
             least = lowest(some)
             nearest = first + int(np.int64(trailing_zeros(bits(some == least))))
@@ -127,7 +140,7 @@ def add(cells: InvertedLists, points: Array, first: int, readers: Readers) -> No
     """Add the nodes from `first` on. `readers` is scratch, for TILE + 1."""
     tally, most = cells.tally, cells.cells.shape[1]
     seeds, room, measured = count_seeds(cells), cells.extents.shape[1], -TILE
-    tile, all_squares = scratch(np.float32, TILE * BLOCK), scratch(np.float32, TILE * room)
+    tile, all_squares = scratch(np.float32, TILE * LIST_BLOCK), scratch(np.float32, TILE * room)
     for at in range(len(points)):
         point, node = points[at], first + at
         if at >= measured + TILE:
@@ -142,7 +155,7 @@ def add(cells: InvertedLists, points: Array, first: int, readers: Readers) -> No
         spaced = 2 * seeds + node * seeds // len(cells.places)
         if tally[PIVOTS] < (most if is_due else spaced * is_novel):
             cell = int(tally[PIVOTS])
-            put(cells.coded, cell // BLOCK, cell % BLOCK, readers, at - measured)
+            put(cells.coded, cell // LIST_BLOCK, cell % LIST_BLOCK, readers, at - measured)
             tally[PIVOTS] += 1
             cells.cells[LAST_BLOCK, cell], measured = NONE, -TILE
             for axis in range(len(point)):
@@ -154,16 +167,16 @@ def add(cells: InvertedLists, points: Array, first: int, readers: Readers) -> No
 
 @inline
 def _place(cells: InvertedLists, cell: int, node: int, readers: Readers) -> None:
-    block, lane = cells.cells[LAST_BLOCK, cell], cells.cells[SIZE, cell] % BLOCK
+    block, lane = cells.cells[LAST_BLOCK, cell], cells.cells[CELL_SIZE, cell] % LIST_BLOCK
     if lane == 0:
         earlier, block = block, int(cells.tally[BLOCKS])
         cells.tally[BLOCKS] += 1
         cells.cells[LAST_BLOCK, cell] = block
         cells.members[block, EARLIER], cells.members[block, CELL] = earlier, cell
-    cells.cells[SIZE, cell] += 1
+    cells.cells[CELL_SIZE, cell] += 1
     cells.cells[UNMASKED, cell] += 1
     put(cells.coded, block, lane, readers, TILE)
     figures, extents = readers.figures[TILE], cells.extents
     extents[STEP, cell] = max(extents[STEP, cell], figures[STEP])
     extents[RADIUS, cell] = max(extents[RADIUS, cell], math.sqrt(figures[SQUARE]))
-    cells.members[block, lane], cells.places[node] = node, block * BLOCK + lane
+    cells.members[block, lane], cells.places[node] = node, block * LIST_BLOCK + lane

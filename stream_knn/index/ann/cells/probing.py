@@ -4,7 +4,6 @@ import math
 from typing import Final
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_knn.arrays import Array
 from stream_knn.index.ann.cells.inverted_lists import (
@@ -17,10 +16,10 @@ from stream_knn.index.ann.cells.inverted_lists import (
     measure_pivots,
     nearest_pivot,
 )
-from stream_knn.index.ann.cells.quantizer import BLOCK, STEP, TILE, Readers, rounding
-from stream_knn.index.search_batch import NONE
+from stream_knn.index.ann.cells.quantizer import LIST_BLOCK, STEP, TILE, Readers, rounding
+from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import inline, kernel
-from stream_knn.jit.simd import bits, lesser, load, roots, scratch, store, where
+from stream_knn.jit.simd import bits, lesser, load, roots, scratch, store, trailing_zeros, where
 
 # For each candidate that it wants, a point reads at least this many nodes over the number of
 # pivots. Where there are few, the distances to them say little.
@@ -55,7 +54,7 @@ def pick(
     """
     room, count, picks[:, 0] = cells.extents.shape[1], int(cells.tally[PIVOTS]), 0
     seeds, nearest_then = count_seeds(cells), scratch(np.float32, room)
-    tile, all_squares = scratch(np.float32, TILE * BLOCK), scratch(np.float32, TILE * room)
+    tile, all_squares = scratch(np.float32, TILE * LIST_BLOCK), scratch(np.float32, TILE * room)
     for at in range(len(points)):
         if at % TILE == 0:
             measure_pivots(cells, points[at:], readers, tile, all_squares)
@@ -67,11 +66,11 @@ def pick(
         step = readers.figures[at % TILE, STEP]
         error, noise = rounding(step, step, points.shape[1])
         bound, unit = min(within[at], 1e19), max(math.sqrt(nearest), math.sqrt(cells.tally[USUAL]))
-        for first in range(0, count, BLOCK):
-            some, then = load(squares, first, BLOCK), load(nearest_then, first, BLOCK)
+        for first in range(0, count, LIST_BLOCK):
+            some, then = load(squares, first, LIST_BLOCK), load(nearest_then, first, LIST_BLOCK)
             then = lesser(then, nearest_then[seeds - 1])
             furthest = lesser(roots(then + noise) + (reach * unit + 2 * error), 1e19)
-            lengths, radii = roots(some), load(cells.extents[RADIUS], first, BLOCK) + error
+            lengths, radii = roots(some), load(cells.extents[RADIUS], first, LIST_BLOCK) + error
             may_hold = some <= (radii + min(reach, 2) * bound) * radii + (bound * bound + noise)
             store(squares, first, where(may_hold & (lengths > furthest), lengths, np.inf))
             lanes = bits(may_hold & (lengths <= furthest))

@@ -33,11 +33,11 @@ from stream_knn.jit.simd import (
 )
 
 LANES: Final = 16
-BLOCK: Final = 4 * LANES  # points
+LIST_BLOCK: Final = 4 * LANES  # points
 TILE: Final = 4  # readers go through a block together, so that each load serves them all
 QUAD: Final = 4  # components
 # The points whose sums, for TILE readers, fit in the CPU's registers.
-_SPAN: Final = BLOCK if HAS_VNNI else LANES
+_SPAN: Final = LIST_BLOCK if HAS_VNNI else LANES
 _RUN: Final = 5 * LANES  # components whose products are summed in one run
 _RUN_ROWS: Final = 1 + _RUN // QUAD
 # No code is larger than this, and those of a run, rounding and all, make no longer a vector.
@@ -66,8 +66,8 @@ class Coded(NamedTuple):
     @classmethod
     def allocate(cls, blocks: int, size: int) -> "Coded":
         rows = math.ceil(size / QUAD) + math.ceil(size / _RUN)
-        codes = aligned_empty((blocks, BLOCK // LANES, rows, LANES), np.int32)
-        return cls(codes, aligned_empty((blocks, 2, BLOCK), np.float32))
+        codes = aligned_empty((blocks, LIST_BLOCK // LANES, rows, LANES), np.int32)
+        return cls(codes, aligned_empty((blocks, 2, LIST_BLOCK), np.float32))
 
 
 class Readers(NamedTuple):
@@ -123,8 +123,8 @@ def put(coded: Coded, block: int, lane: int, readers: Readers, at: int) -> None:
     """Store a reader in a block, whose lanes are filled in order."""
     codes, figures = coded.codes[block, lane // LANES], coded.figures[block]
     if lane == 0:
-        store(figures[STEP], 0, repeat(np.float32(0), BLOCK))
-        store(figures[SQUARE], 0, repeat(np.float32(np.nan), BLOCK))
+        store(figures[STEP], 0, repeat(np.float32(0), LIST_BLOCK))
+        store(figures[SQUARE], 0, repeat(np.float32(np.nan), LIST_BLOCK))
         for start in range(0, coded.codes[block].size, LANES):
             store(coded.codes[block], start, repeat(np.int32(0), LANES))
     given, component, place = readers.codes[at], 0, np.uint64(lane % LANES)
@@ -164,7 +164,7 @@ def _one_part(codes: Array, ahead: Array, part: int, row: int, filled: int) -> V
 @inline
 def _all_parts(codes: Array, ahead: Array, part: int, row: int, filled: int) -> Vec:
     at = np.uint64(row)
-    for each in range(BLOCK // LANES):
+    for each in range(LIST_BLOCK // LANES):
         prefetch(ahead[each, at], 0)
     w, x, y, z = _tile(0, (filled + LANES - 1) // LANES)
     return joined(
@@ -173,7 +173,7 @@ def _all_parts(codes: Array, ahead: Array, part: int, row: int, filled: int) -> 
     )
 
 
-_load_span = _all_parts if _SPAN == BLOCK else _one_part
+_load_span = _all_parts if _SPAN == LIST_BLOCK else _one_part
 
 
 @inline
@@ -209,7 +209,7 @@ def measure_tile(
     )
     codes, figures = coded.codes[np.uint64(block)], coded.figures[np.uint64(block)]
     ahead = coded.codes[np.uint64(upcoming)]
-    for start in range(0, BLOCK, _SPAN):
+    for start in range(0, LIST_BLOCK, _SPAN):
         dots_a = dots_b = dots_c = dots_d = repeat(np.int32(0), _SPAN)
         rows, component = codes.shape[1] if start < filled else 0, 0
         for top in range(0, rows, _RUN_ROWS):
@@ -226,6 +226,6 @@ def measure_tile(
             dots_a, dots_b = end_run(dots_a, sums_a), end_run(dots_b, sums_b)
             dots_c, dots_d = end_run(dots_c, sums_c), end_run(dots_d, sums_d)
         store(squares, start, _squares(dots_a, figures, start, readers.figures[a]))
-        store(squares, BLOCK + start, _squares(dots_b, figures, start, readers.figures[b]))
-        store(squares, 2 * BLOCK + start, _squares(dots_c, figures, start, readers.figures[c]))
-        store(squares, 3 * BLOCK + start, _squares(dots_d, figures, start, readers.figures[d]))
+        store(squares, LIST_BLOCK + start, _squares(dots_b, figures, start, readers.figures[b]))
+        store(squares, 2 * LIST_BLOCK + start, _squares(dots_c, figures, start, readers.figures[c]))
+        store(squares, 3 * LIST_BLOCK + start, _squares(dots_d, figures, start, readers.figures[d]))

@@ -8,13 +8,13 @@ Such a list is *blurred*, and a second reading *gathers* every node that could b
 from typing import Final, NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_knn.arrays import Array
-from stream_knn.index.ann.cells.quantizer import BLOCK, rounding
-from stream_knn.index.search_batch import CHUNK, NONE, most_promising
+from stream_knn.index.ann.cells.quantizer import LIST_BLOCK, rounding
+from stream_knn.index.topk import LIST_LANES, most_promising
+from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import helper, inline, kernel
-from stream_knn.jit.simd import bits, greater, lesser, load, repeat, shift_in, store
+from stream_knn.jit.simd import bits, greater, lesser, load, repeat, shift_in, store, trailing_zeros
 
 # A candidate is in doubt if an unlisted node could be nearer than this far up its range, which is
 # about two standard deviations past the middle. Over one in twenty of the first k blur a list.
@@ -39,7 +39,7 @@ class Shortlists(NamedTuple):
 
     @classmethod
     def to_rank(cls, within: Array, wanted: int) -> "Shortlists":
-        entries = np.full((len(within), -(-wanted // CHUNK) * CHUNK), _EMPTY)
+        entries = np.full((len(within), -(-wanted // LIST_LANES) * LIST_LANES), _EMPTY)
         return cls(entries, np.zeros(len(within), np.int64), within.astype(np.float32), wanted)
 
     @classmethod
@@ -83,10 +83,10 @@ def keep(
     `steps` are those of the block's members, and none exceeds `coarsest`.
     """
     entries, bound, zero = lists.entries[at], lists.bounds[at], np.float32(0)
-    some, limit = load(squares, 0, BLOCK), square_limit(bound, step, coarsest, size)
+    some, limit = load(squares, 0, LIST_BLOCK), square_limit(bound, step, coarsest, size)
     lanes = bits(some <= limit)
     while lanes:
-        wave = most_promising(some, lanes, lists.wanted or BLOCK)
+        wave = most_promising(some, lanes, lists.wanted or LIST_BLOCK)
         lanes ^= wave
         while wave:
             lane = trailing_zeros(wave)
@@ -109,9 +109,9 @@ def keep(
 
 @inline
 def _insert(entries: Array, entry: int) -> None:
-    before = repeat(np.int64(0), CHUNK)
-    for start in range(0, len(entries), CHUNK):
-        old = load(entries, start, CHUNK)
+    before = repeat(np.int64(0), LIST_LANES)
+    for start in range(0, len(entries), LIST_LANES):
+        old = load(entries, start, LIST_LANES)
         # With `lesser` outermost this would become a masked store, which some CPUs do slowly.
         store(entries, start, greater(shift_in(before, old), lesser(old, entry)))
         before = old

@@ -1,0 +1,31 @@
+"""Small things that kernels cannot leave to NumPy, because it would allocate or be slow."""
+
+from typing import Final
+
+from stream_knn.arrays import Array
+from stream_knn.jit.compile import inline
+
+NONE: Final = -1  # in place of an index
+
+
+@inline
+def copy_row(source: Array, target: Array) -> None:
+    for at in range(len(target)):
+        target[at] = source[at]
+
+
+@inline
+def fill(target: Array, value: float) -> None:
+    """Like `target[:] = value`, which takes Numba much longer to compile."""
+    for at in range(len(target)):
+        target[at] = value
+
+
+@inline
+def clip(value: float, limit: float) -> float:
+    return min(max(value, -limit), limit)
+
+
+@inline
+def clamp(value: float, bounds: tuple[float, float]) -> float:
+    return min(max(value, bounds[0]), bounds[1])
