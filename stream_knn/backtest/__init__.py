@@ -1,1 +1,1 @@
-"""Backtests: a file replayed through the engine, scored beside baselines."""
+"""`stream-knn replay`: runs a file through the engine, and scores it beside baselines."""

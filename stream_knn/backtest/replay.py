@@ -10,8 +10,8 @@ import numpy as np
 
 from stream_knn.backtest.notices import notices
 from stream_knn.backtest.scoreboard import Scoreboard
-from stream_knn.backtest.summary import Drift, JoinSummary, Summary
-from stream_knn.backtest.timeline import Events, Timeline
+from stream_knn.backtest.summary import BacktestSummary, DriftSummary, JoinSummary
+from stream_knn.backtest.timeline import ReplayBatch, Timeline
 from stream_knn.config import Config
 from stream_knn.engine import Engine
 from stream_knn.prediction import LEARNED, Predictions
@@ -28,7 +28,7 @@ Progress = Callable[[str, int, int | None], None]
 
 @dataclass
 class Backtest:
-    summary: Summary
+    summary: BacktestSummary
     engine: Engine
     scoreboard: Scoreboard
     latest: Predictions | None
@@ -47,7 +47,7 @@ def replay(
     timeline = Timeline(config, Path(path), lambda rows: on_progress("Reading", rows, None))
     unscored = int(timeline.queries * warm_up)
     engine, board = Engine(config), Scoreboard(config, timeline, unscored)
-    drift: list[Drift] = []
+    drift: list[DriftSummary] = []
     latest, refused = None, _Refusals(timeline)
     for events in timeline:
         predictions = engine.process(events.batch)
@@ -69,7 +69,7 @@ class _Refusals:
         self._reader = timeline.reader
         self._rows: set[int] = set()
 
-    def note(self, events: Events, predictions: Predictions) -> None:
+    def note(self, events: ReplayBatch, predictions: Predictions) -> None:
         for position, cause in predictions.refused:
             if (row := int(events.rows[position])) not in self._rows:
                 self._rows.add(row)
@@ -77,9 +77,9 @@ class _Refusals:
         self._reader.rejections.check(self._reader.path, self._reader.rows)
 
 
-def _drift(engine: Engine, predictions: Predictions, answered: int) -> list[Drift]:
+def _drift(engine: Engine, predictions: Predictions, answered: int) -> list[DriftSummary]:
     return [
-        Drift(
+        DriftSummary(
             answered + int(np.count_nonzero(predictions.counts[:, LEARNED] < event.learned)),
             event.time if event.time is not None and np.isfinite(event.time) else None,
             event.key,
@@ -91,11 +91,11 @@ def _drift(engine: Engine, predictions: Predictions, answered: int) -> list[Drif
 
 
 def _summarize(
-    engine: Engine, timeline: Timeline, board: Scoreboard, unscored: int, drift: list[Drift]
-) -> Summary:
+    engine: Engine, timeline: Timeline, board: Scoreboard, unscored: int, drift: list[DriftSummary]
+) -> BacktestSummary:
     config, reader, stats, targets = engine.config, timeline.reader, engine.stats(), board.targets()
     join = JoinSummary(stats.waiting, stats.overdue, stats.expired, stats.unmatched + stats.early)
-    return Summary(
+    return BacktestSummary(
         name=config.name,
         rows=reader.rows,
         rejected=reader.rejections.count,

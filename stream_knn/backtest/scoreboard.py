@@ -15,7 +15,7 @@ from stream_knn.backtest.scorers import (
     NumberScorer,
 )
 from stream_knn.backtest.summary import CategorySummary, Scores, Slice, TargetSummary
-from stream_knn.backtest.timeline import Category, Events, Timeline
+from stream_knn.backtest.timeline import CategoryValues, ReplayBatch, Timeline
 from stream_knn.batch import OUTCOME, SAMPLE
 from stream_knn.config import Config
 from stream_knn.prediction import Predictions
@@ -66,7 +66,7 @@ class Scoreboard:
             for name, category in timeline.categories.items()
         }
 
-    def add(self, events: Events, predictions: Predictions) -> None:
+    def add(self, events: ReplayBatch, predictions: Predictions) -> None:
         batch, asked, flagged = events.batch, predictions.rows, predictions.low_support
         start = max(self._warm_up - self.answered, 0)
         teaches = (batch.roles == SAMPLE) | (batch.roles == OUTCOME)
@@ -135,7 +135,7 @@ class Scoreboard:
         return summaries
 
 
-def _groups(category: Category, codes: Array) -> Array:
+def _groups(category: CategoryValues, codes: Array) -> Array:
     """The position of each code among the known ones, which other and missing values follow."""
     known = np.array([*sorted(category.values), np.inf])
     positions = np.searchsorted(known, codes).clip(max=len(known) - 1)

@@ -5,8 +5,8 @@ from typing import Any, Final
 import numpy as np
 
 from stream_knn.arrays import Array
+from stream_knn.backtest.auc import RiskHistogram
 from stream_knn.backtest.baselines import Baselines
-from stream_knn.backtest.risks import Risks
 from stream_knn.backtest.summary import Scores
 from stream_knn.config import Target
 from stream_knn.prediction import TargetColumns
@@ -29,7 +29,7 @@ class ClassScorer:
         self.positive: str | None = None
         if len(classes) == 2:
             self.positive = target.positive_among(classes) or max(classes)
-        self.risks = [Risks() for _ in range(PREDICTORS)]
+        self.risks = [RiskHistogram() for _ in range(PREDICTORS)]
         self._predicted, self._queries = 0.0, 0
 
     def measure(

@@ -1,8 +1,8 @@
-"""What a backtest found. `replay --json` prints a `Summary` as it is."""
+"""What a backtest found. `replay --json` prints a `BacktestSummary` as it is."""
 
 from msgspec import Struct
 
-from stream_knn.records.files.rejections import Problem
+from stream_knn.records.rejections import Problem
 
 
 class Scores(Struct, omit_defaults=True):
@@ -52,7 +52,7 @@ class JoinSummary(Struct):
     unmatched: int
 
 
-class Drift(Struct):
+class DriftSummary(Struct):
     query: int
     """The number of queries that came before it."""
     time: float | None
@@ -61,7 +61,7 @@ class Drift(Struct):
     features: list[str]
 
 
-class Summary(Struct, kw_only=True):
+class BacktestSummary(Struct, kw_only=True):
     name: str
     rows: int
     rejected: int
@@ -76,7 +76,7 @@ class Summary(Struct, kw_only=True):
     categories: dict[str, list[CategorySummary]]
     join: JoinSummary | None
     drift_events: int
-    drift: list[Drift]
+    drift: list[DriftSummary]
     feature_weights: dict[str, float]
     problems: list[Problem]
     notices: list[str]

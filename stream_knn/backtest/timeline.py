@@ -13,7 +13,7 @@ from stream_knn.config import Config
 from stream_knn.records.batches import batch_of, columns_of, has_label
 from stream_knn.records.coercion import Words
 from stream_knn.records.files.event_order import EventOrder
-from stream_knn.records.files.external_sort import Sorter
+from stream_knn.records.files.external_sort import ExternalSorter
 from stream_knn.records.files.reader import FileReader, Part
 from stream_knn.records.filters import ITEM
 
@@ -23,7 +23,7 @@ BATCH_EVENTS: Final = 8192
 MAX_VALUES: Final = 500
 
 
-class Events(NamedTuple):
+class ReplayBatch(NamedTuple):
     batch: Batch
     rows: Array
     """The row of the file behind each event."""
@@ -31,7 +31,7 @@ class Events(NamedTuple):
     """[n, targets]: what a label tells, or what a query's outcome will tell."""
 
 
-class Category(NamedTuple):
+class CategoryValues(NamedTuple):
     column: int
     field: str
     words: Words
@@ -47,7 +47,7 @@ class Timeline:
         self.categories = _categories(config)
         self.queries = self.labels = self.early_labels = 0
         self._label_role = OUTCOME if config.joins else SAMPLE
-        self._sorter = Sorter()
+        self._sorter = ExternalSorter()
         matcher = None if self.reader.itemized else Matcher(self.truth)
         order = EventOrder(self.reader.timed)
         for part in self.reader:
@@ -62,13 +62,13 @@ class Timeline:
         for matched in matcher.matched() if matcher else ():
             self._sorter.add(matched)
 
-    def __iter__(self) -> Iterator[Events]:
+    def __iter__(self) -> Iterator[ReplayBatch]:
         for _, *part in self._sorter.sorted():
             for start in range(0, len(part[0]), BATCH_EVENTS):
                 rows, truth, *columns = (each[start : start + BATCH_EVENTS] for each in part)
-                yield Events(batch_of(columns), rows, truth)
+                yield ReplayBatch(batch_of(columns), rows, truth)
 
-    def _events(self, part: Part) -> Events:
+    def _events(self, part: Part) -> ReplayBatch:
         """Each item as a query and, if it has one, an outcome."""
         batch, truth = part.batch, self.truth.of(part.batch)
         items = batch.roles == ITEM
@@ -83,7 +83,7 @@ class Timeline:
         self.queries += int(np.count_nonzero(events.roles == QUERY))
         self.labels += int(np.count_nonzero((events.roles == SAMPLE) | (events.roles == OUTCOME)))
         self.early_labels += int(np.count_nonzero(answered & (batch.label_time <= batch.time)))
-        return Events(events, part.rows[source], truth[source])
+        return ReplayBatch(events, part.rows[source], truth[source])
 
     def _note_categories(self, part: Part) -> None:
         for column, field, words, values in self.categories.values():
@@ -96,10 +96,10 @@ class Timeline:
                     values[float(codes[at])] = words.one(cell)
 
 
-def _categories(config: Config) -> dict[str, Category]:
+def _categories(config: Config) -> dict[str, CategoryValues]:
     categories, column = {}, 0
     for name, feature in config.features.items():
         if feature.kind == "category":
-            categories[name] = Category(column, feature.field or name, Words(), {})
+            categories[name] = CategoryValues(column, feature.field or name, Words(), {})
         column += feature.width
     return categories

@@ -10,7 +10,7 @@ from stream_knn.batch import FORGET, QUERY, Batch, category_code
 from stream_knn.config import Config
 from stream_knn.engine.labels import resolve_labels, target_units
 from stream_knn.records.batches import batch_of
-from stream_knn.records.files.external_sort import Rows, Sorter
+from stream_knn.records.files.external_sort import ExternalSorter, Rows
 
 # More than a model holds at once. Items of any further class are not scored.
 MAX_CLASSES: Final = 1024
@@ -47,7 +47,7 @@ class Matcher:
     """
 
     def __init__(self, truth: Truth) -> None:
-        self._truth, self._sorter = truth, Sorter()
+        self._truth, self._sorter = truth, ExternalSorter()
 
     def add(self, keys: Array, rows: Array, columns: Rows) -> None:
         codes = np.fromiter(map(category_code, batch_of(columns).ids), np.float64, len(keys))

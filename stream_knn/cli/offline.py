@@ -38,7 +38,7 @@ def init(
     ],
 ) -> None:
     """Print a working config for a file."""
-    from stream_knn.backtest.propose import propose
+    from stream_knn.infer_config.propose import propose
 
     sys.stdout.buffer.write(propose(file, target).encode())
 
@@ -61,7 +61,7 @@ def replay(
     import msgspec
 
     from stream_knn.backtest.replay import replay as run_backtest
-    from stream_knn.backtest.report import render
+    from stream_knn.backtest.report.html import render
     from stream_knn.cli.summary import print_summary, progress_bar
     from stream_knn.config import load_config
     from stream_knn.state.directory import check_seedable, save_seed
@@ -90,13 +90,13 @@ def condense(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="Its suffix names the format.")],
 ) -> None:
     """Write a smaller sample file, without samples that mislead or add nothing."""
-    from stream_knn.backtest.shrink import shrink
+    from stream_knn.condense.sample_file import condense_file
     from stream_knn.config import load_config
 
     settings = load_config(config)
     _check_outputs([config, file], [out])
     _load_kernels(settings)
-    result = shrink(settings, file, out)
+    result = condense_file(settings, file, out)
     log_problems(result.problems)
     print(f"Kept {result.kept:,} of {result.samples:,} samples.")
 

@@ -10,9 +10,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from stream_knn.backtest import replay, wording
+from stream_knn.backtest import replay
 from stream_knn.backtest.notices import verdict
-from stream_knn.backtest.summary import Summary
+from stream_knn.backtest.report import text
+from stream_knn.backtest.summary import BacktestSummary
 from stream_knn.cli.logs import printable
 
 _VALUES_SHOWN: Final = 8
@@ -36,27 +37,27 @@ def progress_bar() -> Iterator[replay.Progress]:
         )
 
 
-def print_summary(summary: Summary) -> None:
+def print_summary(summary: BacktestSummary) -> None:
     console = Console(highlight=False)
 
     def say(lines: Iterable[str], style: str = "") -> None:
         for line in lines:
             console.print(Text(printable(line), style), soft_wrap=not console.is_terminal)
 
-    say(wording.overview(summary))
+    say(text.overview(summary))
     for name, target in summary.targets.items():
         say(["", f"{name}: {verdict(target)}"], "bold")
         if target.scored:
-            console.print(_table(wording.score_table(target)))
-            say(wording.details(target))
+            console.print(_table(text.score_table(target)))
+            say(text.details(target))
     for feature in summary.categories:
         say([""])
-        console.print(_table(wording.category_table(summary, feature, _VALUES_SHOWN)))
+        console.print(_table(text.category_table(summary, feature, _VALUES_SHOWN)))
     for notice in summary.notices:
         say(["", f"Note: {notice}"], "yellow")
 
 
-def _table(content: wording.Table) -> Table:
+def _table(content: text.Table) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for position, title in enumerate(content.head):
         table.add_column(Text(printable(title)), justify="right" if position else "left")

@@ -40,7 +40,7 @@ class When(Section, kw_only=True):
     forget: Filter | None = None
 
 
-class Join(Section, kw_only=True):
+class JoinSettings(Section, kw_only=True):
     max_age: Span | None = None
     size: Count = 1_000_000
 
@@ -50,7 +50,7 @@ class Join(Section, kw_only=True):
         return float(60 * SECONDS["d"] if self.max_age is None else self.max_age)
 
 
-class Window(Section, kw_only=True):
+class WindowSettings(Section, kw_only=True):
     size: Count = 50_000
     max_age: Span | None = None
 
@@ -95,8 +95,8 @@ class Config(Section, kw_only=True):
     targets: Annotated[dict[str, Target], Meta(min_length=1, max_length=32)]
     fields: Fields = field(default_factory=Fields)
     when: When = field(default_factory=When)
-    join: Join = field(default_factory=Join)
-    window: Window = field(default_factory=Window)
+    join: JoinSettings = field(default_factory=JoinSettings)
+    window: WindowSettings = field(default_factory=WindowSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     kafka: Kafka = field(default_factory=Kafka)
 

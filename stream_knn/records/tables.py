@@ -10,8 +10,8 @@ from stream_knn.batch import OUTCOME, SAMPLE, Batch
 from stream_knn.errors import RecordError, UserError
 from stream_knn.records.batches import is_blank
 from stream_knn.records.coercion import Column
-from stream_knn.records.files.rejections import Rejections
 from stream_knn.records.paths import locate, lookup, no_column
+from stream_knn.records.rejections import Rejections
 from stream_knn.records.schema import RecordSchema
 from stream_knn.records.times import Calendar, Time, find_day_order
 

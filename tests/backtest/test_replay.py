@@ -7,9 +7,9 @@ from sklearn import metrics
 
 from stream_knn import UserError
 from stream_knn.backtest import timeline, truth
-from stream_knn.backtest.risks import Risks
+from stream_knn.backtest.auc import RiskHistogram
 from stream_knn.batch import SAMPLE, Batch
-from stream_knn.records.files.external_sort import Sorter
+from stream_knn.records.files.external_sort import ExternalSorter
 from tests.records.helpers import PARCELS, backtest, configure, parcels, write_csv, write_jsonl
 
 RECORDS = parcels(1000)
@@ -86,7 +86,7 @@ def test_errors_are_split_by_flag_and_by_category(run):
 
 
 def test_calibration_error_uses_bins_of_equal_count():
-    rng, risks = np.random.default_rng(0), Risks()
+    rng, risks = np.random.default_rng(0), RiskHistogram()
     predicted = np.sort(rng.random(1000) ** 3)
     happened = rng.random(1000) < predicted / 2
     risks.add(predicted, happened)
@@ -147,7 +147,7 @@ def test_status_events_score_as_the_same_items_in_rows_do(tmp_path, monkeypatch)
     joined = configure(PARCELS, kafka={"topics": {"outcomes": "o"}})
     answers, summary = backtest(joined, write_csv(tmp_path / "a.csv", records))
     for module in (timeline, truth):
-        monkeypatch.setattr(module, "Sorter", partial(Sorter, 5000))
+        monkeypatch.setattr(module, "ExternalSorter", partial(ExternalSorter, 5000))
     when = {"query": {"status": "new"}, "outcome": {"status": "done"}}
     same, other = backtest(configure(PARCELS, when=when), write_csv(tmp_path / "b.csv", events))
     assert {each.id: each.window for each in same} == {each.id: each.window for each in answers}

@@ -19,7 +19,7 @@ BLOCKS_IN_RUN: Final = 256
 _OBJECT_BYTES: Final = 64
 
 
-class Sorter:
+class ExternalSorter:
     def __init__(self, run_bytes: int = RUN_BYTES) -> None:
         self._run_bytes = run_bytes
         self._held: list[Rows] = []

@@ -13,7 +13,7 @@ from stream_knn.config import Config
 from stream_knn.records.batches import is_blank
 from stream_knn.records.coercion import Category, Coercer, Number, Vector, Words
 from stream_knn.records.files.event_order import EventOrder
-from stream_knn.records.files.external_sort import Sorter
+from stream_knn.records.files.external_sort import ExternalSorter
 from stream_knn.records.files.reader import FileReader, Part
 from stream_knn.records.filters import Filters
 from stream_knn.records.schema import ID, LABEL_TIME, TIME, RecordSchema
@@ -50,7 +50,7 @@ class Outbox:
     def __init__(self, config: Config, path: Path, topic: str) -> None:
         self._reader = reader = FileReader(config, path, ROLES[topic])
         self._fields = sent_fields(reader.layout, reader.role)
-        self._sorter, self.count = Sorter(), 0
+        self._sorter, self.count = ExternalSorter(), 0
         self._forgotten: set[str] = set()
         by_label = reader.role != QUERY and reader.label_timed
         order = EventOrder(reader.timed or by_label)

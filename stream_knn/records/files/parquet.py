@@ -9,17 +9,17 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from stream_knn.arrays import Array
-from stream_knn.records.files.source import CHUNK_BYTES, Chunk, reading
+from stream_knn.records.files.source import CHUNK_BYTES, Chunk, file_errors
 from stream_knn.records.paths import locate
 from stream_knn.records.tables import table_columns
 
 _MOST_ROWS: Final = 1 << 16
 
 
-class Parquet:
+class ParquetFile:
     def __init__(self, path: Path) -> None:
         self._path = path
-        with reading(path), parquet.ParquetFile(path) as file:
+        with file_errors(path), parquet.ParquetFile(path) as file:
             self.names: list[str] = _flat(file.schema_arrow.empty_table()).column_names
             size, rows = path.stat().st_size, file.metadata.num_rows
         self._step = min(_MOST_ROWS, CHUNK_BYTES * rows // size + 1)
@@ -29,7 +29,7 @@ class Parquet:
 
     def chunks(self, fields: Collection[str], numbers: Collection[str] = ()) -> Iterator[Chunk]:
         with (
-            reading(self._path),
+            file_errors(self._path),
             parquet.ParquetFile(self._path, buffer_size=CHUNK_BYTES, pre_buffer=False) as file,
         ):
             for rows in file.iter_batches(self._step):

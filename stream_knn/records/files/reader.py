@@ -13,13 +13,13 @@ from stream_knn.config import Config
 from stream_knn.errors import UserError
 from stream_knn.records.batches import name_unnamed
 from stream_knn.records.coercion import Faults, Number, Text, Vector
-from stream_knn.records.files.delimited import Delimited
-from stream_knn.records.files.parquet import Parquet
-from stream_knn.records.files.rejections import Rejections
-from stream_knn.records.files.source import Chunk, Source, kind_of
-from stream_knn.records.files.streams import Stream
+from stream_knn.records.files.csv import CsvFile
+from stream_knn.records.files.jsonl_msgpack import MessageFile
+from stream_knn.records.files.parquet import ParquetFile
+from stream_knn.records.files.source import Chunk, Source, format_of
 from stream_knn.records.filters import ITEM, SKIP, Filters
 from stream_knn.records.paths import no_column
+from stream_knn.records.rejections import Rejections
 from stream_knn.records.schema import ID, LABEL_TIME, TIME, RecordSchema
 from stream_knn.records.serde import debezium
 from stream_knn.records.times import Calendar, Time, find_day_order
@@ -37,10 +37,10 @@ class Part(NamedTuple):
 def open_source(path: Path, expected: Collection[str], changes: bool = False) -> Source:
     if not path.is_file():
         raise UserError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
-    kind = kind_of(path)
+    kind = format_of(path)
     if kind == "csv":
-        return Delimited(path, expected)
-    return Parquet(path) if kind == "parquet" else Stream(path, expected, changes)
+        return CsvFile(path, expected)
+    return ParquetFile(path) if kind == "parquet" else MessageFile(path, expected, changes)
 
 
 class FileReader:

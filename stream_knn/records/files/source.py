@@ -15,8 +15,8 @@ from stream_knn.records.coercion import Column, Faults
 # How much of a file is read at a time. It bounds a row of a CSV file too.
 CHUNK_BYTES: Final = 4 << 20
 
-_CODECS: Final = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-_KINDS: Final = {
+_COMPRESSIONS: Final = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_FORMATS: Final = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
@@ -49,12 +49,12 @@ class Source(Protocol):
 
 def suffix_of(path: Path) -> str:
     """The suffix that names the format, under any that names a compression."""
-    packed = path.suffix.lower() in (*_CODECS, ".zip")
+    packed = path.suffix.lower() in (*_COMPRESSIONS, ".zip")
     return (path.with_suffix("") if packed else path).suffix.lower()
 
 
-def kind_of(path: Path) -> str:
-    if (kind := _KINDS.get(suffix_of(path))) is None:
+def format_of(path: Path) -> str:
+    if (kind := _FORMATS.get(suffix_of(path))) is None:
         raise UserError(
             f"{path}: cannot tell the format; the name must end in .csv, .tsv, .jsonl, .parquet "
             "or .msgpack, which .gz may follow"
@@ -62,12 +62,12 @@ def kind_of(path: Path) -> str:
     return kind
 
 
-def codec_of(path: Path) -> str | None:
-    return _CODECS.get(path.suffix.lower())
+def compression_of(path: Path) -> str | None:
+    return _COMPRESSIONS.get(path.suffix.lower())
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def file_errors(path: Path) -> Iterator[None]:
     """Turns a failure to read a file into an error for its user."""
     try:
         yield
@@ -80,7 +80,7 @@ def reading(path: Path) -> Iterator[None]:
 
 def open_bytes(path: Path) -> IO[bytes]:
     if path.suffix.lower() != ".zip":
-        stream: IO[bytes] = pa.input_stream(str(path), codec_of(path))
+        stream: IO[bytes] = pa.input_stream(str(path), compression_of(path))
         return stream
     with zipfile.ZipFile(path) as archive:
         members = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]

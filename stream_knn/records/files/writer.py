@@ -11,24 +11,24 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from stream_knn.errors import UserError
-from stream_knn.records.files.source import codec_of, kind_of, suffix_of
+from stream_knn.records.files.source import compression_of, format_of, suffix_of
 from stream_knn.records.paths import leaves, lookup
 
 
 def check_writable(path: Path) -> None:
-    kind_of(path)
+    format_of(path)
     if path.suffix.lower() == ".zip":
         raise UserError(f"{path}: zip files are only read; end the name in .gz instead")
 
 
 def write_records(path: Path, records: list[dict[str, Any]]) -> None:
-    kind = kind_of(path)
+    kind = format_of(path)
     if kind == "parquet":
         names = dict.fromkeys(name for record in records for name in record)
         columns = {name: _typed([record.get(name) for record in records]) for name in names}
         parquet.write_table(pa.table(columns), path)
         return
-    with pa.output_stream(str(path), codec_of(path)) as stream:
+    with pa.output_stream(str(path), compression_of(path)) as stream:
         if kind == "json":
             stream.write(msgspec.json.Encoder().encode_lines(records))
         elif kind == "msgpack":

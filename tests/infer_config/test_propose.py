@@ -6,8 +6,8 @@ import pytest
 from sklearn import datasets
 
 from stream_knn import UserError
-from stream_knn.backtest.propose import propose
 from stream_knn.config import load_config
+from stream_knn.infer_config.propose import propose
 from tests.records.helpers import backtest, parcels, write_csv, write_jsonl
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
-from stream_knn.backtest.condense import select
+from stream_knn.condense.selection import select
 from tests.streams import ask, configure, samples
 
 

@@ -5,7 +5,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from stream_knn.backtest.replay import replay
-from stream_knn.backtest.report import render
+from stream_knn.backtest.report.html import render
 from tests.records.helpers import configure, write_jsonl
 
 MARKUP = '</td></svg>"><img src=x><script>document.title="ran"</script><i>{}'

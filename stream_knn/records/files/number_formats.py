@@ -15,7 +15,7 @@ _PATTERNS: Final = {
 }
 
 
-class Numerals:
+class NumberFormats:
     """Learns each column's decimal mark from the values that read only one way.
 
     A column with no such value follows the others, if they agree. Where nothing shows the mark,

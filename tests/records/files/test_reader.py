@@ -9,8 +9,8 @@ import pytest
 from pyarrow import parquet
 
 from stream_knn import UserError
-from stream_knn.records.files import delimited
-from stream_knn.records.files.external_sort import Sorter
+from stream_knn.records.files import csv
+from stream_knn.records.files.external_sort import ExternalSorter
 from tests.records.helpers import PARCELS, backtest, configure, parcels, write_csv, write_jsonl
 
 CONFIG = configure(PARCELS)
@@ -130,7 +130,7 @@ def test_a_totals_row_is_set_aside(tmp_path):
 
 
 def test_bad_rows_keep_their_numbers_across_chunks_and_are_summed_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK_BYTES", 128)
+    monkeypatch.setattr(csv, "CHUNK_BYTES", 128)
     rows = [f"{n},1" for n in range(200)]
     rows[3], rows[50], rows[120], rows[150], rows[199] = "a,1", "1,2,3", "b,1", "7", "1,2,3"
     text = "x,y\n" + "\n".join([*rows[:90], "", " ", *rows[90:]])
@@ -149,7 +149,7 @@ def test_a_bad_json_line_costs_only_itself(tmp_path):
 
 
 def test_the_day_order_may_show_only_late_in_a_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK_BYTES", 128)
+    monkeypatch.setattr(csv, "CHUNK_BYTES", 128)
     text = "time,x,y\n01/03/2024,0,a\n" + "02/01/2024,0,a\n" * 50 + "13/01/2024,0,a\n"
     answers, _ = replay_text(tmp_path, text, config=configure())
     assert [each.id for each in answers[-2:]] == ["51", "0"]
@@ -187,7 +187,10 @@ def test_a_file_that_cannot_be_trusted_is_refused_with_the_cause(tmp_path, name,
 def test_sorting_through_the_disk_agrees_with_sorting_in_memory(run_bytes):
     rng = np.random.default_rng(0)
     keys = rng.integers(0, 50, 5000) + 1j * rng.permutation(5000)
-    names, sorter = np.array([f"n{n}" if n % 9 else None for n in range(5000)]), Sorter(run_bytes)
+    names, sorter = (
+        np.array([f"n{n}" if n % 9 else None for n in range(5000)]),
+        ExternalSorter(run_bytes),
+    )
     for rows in np.array_split(np.arange(5000), 37):
         sorter.add([keys[rows], names[rows], np.c_[rows, -rows]])
     _, sorted_names, pairs = map(np.concatenate, zip(*sorter.sorted(), strict=True))

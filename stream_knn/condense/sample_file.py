@@ -6,25 +6,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.backtest.condense import select
 from stream_knn.batch import FORGET, SAMPLE, Batch
+from stream_knn.condense.selection import select
 from stream_knn.config import Config
 from stream_knn.errors import UserError
 from stream_knn.records.coercion import Number
 from stream_knn.records.files.event_order import EventOrder
 from stream_knn.records.files.reader import FileReader
-from stream_knn.records.files.rejections import Problem
 from stream_knn.records.files.writer import check_writable, write_records
 from stream_knn.records.paths import locate
+from stream_knn.records.rejections import Problem
 
 
-class Shrunk(NamedTuple):
+class Condensed(NamedTuple):
     samples: int
     kept: int
     problems: list[Problem]
 
 
-def shrink(config: Config, path: Path, out: Path) -> Shrunk:
+def condense_file(config: Config, path: Path, out: Path) -> Condensed:
     check_writable(out)
     reader = FileReader(config, path, SAMPLE)
     batches, numbers = zip(*((part.batch, part.rows) for part in reader), strict=True)
@@ -38,7 +38,7 @@ def shrink(config: Config, path: Path, out: Path) -> Shrunk:
         raise UserError(f"{path}: no row has both features and a target")
     kept = rows[standing[select(config, events.take(standing))]]
     write_records(out, _whole_rows(FileReader(config, path, SAMPLE), kept))
-    return Shrunk(len(standing), len(kept), reader.rejections.problems)
+    return Condensed(len(standing), len(kept), reader.rejections.problems)
 
 
 def _whole_rows(reader: FileReader, rows: Array) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Final
 
 import numpy as np
 
-from stream_knn.backtest.profile import Profile
+from stream_knn.infer_config.profile import Profile
 from stream_knn.records.paths import fold
 from stream_knn.records.schema import MAX_AHEAD
 

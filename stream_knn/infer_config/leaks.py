@@ -5,7 +5,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.backtest.profile import Profile
+from stream_knn.infer_config.profile import Profile
 
 # Honest features stay well below this: the best in the breast cancer table has an AUC of 0.975.
 _NEARLY_ALL: Final = 0.98

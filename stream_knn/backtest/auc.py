@@ -22,7 +22,7 @@ class Decisions(NamedTuple):
     """As shares of all predictions."""
 
 
-class Risks:
+class RiskHistogram:
     """Predicted probabilities of one class, with whether it came true."""
 
     def __init__(self) -> None:

@@ -17,9 +17,9 @@ from pyarrow import csv
 from stream_knn.arrays import Array
 from stream_knn.errors import UserError
 from stream_knn.records.coercion import Faults, show
-from stream_knn.records.files.header import find_header
-from stream_knn.records.files.numerals import Numerals
-from stream_knn.records.files.source import CHUNK_BYTES, Chunk, open_bytes, reading
+from stream_knn.records.files.csv_sniff import find_header
+from stream_knn.records.files.number_formats import NumberFormats
+from stream_knn.records.files.source import CHUNK_BYTES, Chunk, file_errors, open_bytes
 from stream_knn.records.paths import locate
 from stream_knn.records.tables import to_column
 
@@ -28,10 +28,10 @@ _SAMPLE_BYTES: Final = 1 << 19
 _TOTAL: Final = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
-class Delimited:
+class CsvFile:
     def __init__(self, path: Path, expected: Collection[str]) -> None:
         self._path = path
-        with reading(path), open_bytes(path) as stream:
+        with file_errors(path), open_bytes(path) as stream:
             start = stream.read(_SAMPLE_BYTES)
             text = codecs.getincrementaldecoder("utf-8-sig")().decode(start)
         header = find_header(io.StringIO(text, newline=""), expected)
@@ -49,8 +49,8 @@ class Delimited:
         return {field: place[0] for field, place in places.items() if place and not place[1]}
 
     def chunks(self, fields: Collection[str], numbers: Collection[str] = ()) -> Iterator[Chunk]:
-        places, numerals = self._places(fields), Numerals()
-        with reading(self._path):
+        places, numerals = self._places(fields), NumberFormats()
+        with file_errors(self._path):
             for rows, faults in self._check_last_row(self._rows()):
                 cells = {field: self._trim(rows.column(at)) for field, at in places.items()}
                 cells |= numerals.read({field: cells[field] for field in numbers if field in cells})

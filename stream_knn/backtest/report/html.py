@@ -8,14 +8,20 @@ from typing import Final
 
 import numpy as np
 
-from stream_knn.backtest import wording
-from stream_knn.backtest.charts import Axis, Line, chart
+from stream_knn.backtest.auc import RiskHistogram
 from stream_knn.backtest.notices import verdict
 from stream_knn.backtest.replay import Backtest
-from stream_knn.backtest.risks import Risks
+from stream_knn.backtest.report.charts import Axis, Line, chart
+from stream_knn.backtest.report.text import (
+    Table,
+    category_table,
+    details,
+    figure,
+    overview,
+    score_table,
+)
 from stream_knn.backtest.scoreboard import FLAGGED, QUERIES
 from stream_knn.backtest.scorers import ERROR, SCORED, SQUARE, ClassScorer
-from stream_knn.backtest.wording import Table, figure
 from stream_knn.config import Target
 from stream_knn.prediction import Estimate, Prediction
 
@@ -33,7 +39,7 @@ def render(backtest: Backtest) -> str:
     title = f"Backtest of {summary.name}"
     body = [_tag("h1", title)]
     body += [_tag("p", f"{name}: {verdict(t)}", "verdict") for name, t in summary.targets.items()]
-    body += [_tag("p", line) for line in wording.overview(summary)]
+    body += [_tag("p", line) for line in overview(summary)]
     body += [_tag("p", line, "notice") for line in (*summary.notices, *map(str, summary.problems))]
     for position, name in enumerate(summary.targets):
         body += _target(backtest, position, name)
@@ -67,8 +73,8 @@ def _side_by_side(parts: Iterable[str]) -> str:
 def _target(backtest: Backtest, position: int, name: str) -> Iterator[str]:
     summary, scorer = backtest.summary.targets[name], backtest.scoreboard.scorers[name]
     yield _tag("h2", name)
-    sentences = "".join(_tag("p", line) for line in wording.details(summary))
-    yield _side_by_side([_table(wording.score_table(summary)), sentences])
+    sentences = "".join(_tag("p", line) for line in details(summary))
+    yield _side_by_side([_table(score_table(summary)), sentences])
     sums = backtest.scoreboard.periods.of_target(position)
     first, measure = (SQUARE, "Brier score") if isinstance(scorer, ClassScorer) else (ERROR, "MAE")
     means = sums[first:] / np.where(sums[SCORED], sums[SCORED], np.nan)
@@ -100,7 +106,7 @@ def _over_time(backtest: Backtest, title: str, series: dict[str, np.ndarray], ax
     return chart(title, lines, Axis("queries, in order", label, total), axis, marks, _FULL_WIDTH)
 
 
-def _decisions(risks: Risks, target: Target) -> Iterator[str]:
+def _decisions(risks: RiskHistogram, target: Target) -> Iterator[str]:
     predicted, observed = risks.calibration()
     ideal = np.array([0, max(predicted.max(), observed.max())])
     yield chart(
@@ -141,7 +147,7 @@ def _support(backtest: Backtest) -> Iterator[str]:
     flagged = {"flagged": sums[FLAGGED] / np.where(sums[QUERIES], sums[QUERIES], np.nan)}
     axis = Axis("share of queries unlike the samples", "{:.1%}".format)
     yield _over_time(backtest, "Low support over time", flagged, axis)
-    tables = (wording.category_table(summary, name, _VALUES_SHOWN) for name in summary.categories)
+    tables = (category_table(summary, name, _VALUES_SHOWN) for name in summary.categories)
     yield _side_by_side(map(_table, tables))
 
 

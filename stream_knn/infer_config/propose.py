@@ -7,10 +7,10 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from stream_knn.backtest.fields import ID_NAME, pick_fields
-from stream_knn.backtest.leaks import leak
-from stream_knn.backtest.profile import Profile, profile_file
 from stream_knn.errors import UserError
+from stream_knn.infer_config.fields import ID_NAME, pick_fields
+from stream_knn.infer_config.leaks import leak
+from stream_knn.infer_config.profile import Profile, profile_file
 from stream_knn.records.paths import fold
 from stream_knn.records.times import DAY
 
@@ -29,7 +29,7 @@ _LONGITUDE: Final = re.compile(r"\b(lon|lng|long|longitude)\b")
 _AGREEMENT: Final = 0.995
 
 
-class Entry(NamedTuple):
+class ConfigLine(NamedTuple):
     """One line of the config."""
 
     name: str
@@ -66,7 +66,7 @@ def propose(path: Path, target_names: list[str]) -> str:
     )
 
 
-def _target(target: Profile, fields: dict[str, Profile]) -> Entry:
+def _target(target: Profile, fields: dict[str, Profile]) -> ConfigLine:
     name, remark = target.name, f"{target.distinct:,} classes"
     setting: dict[str, Any] = {"kind": "class"}
     if not target.distinct or target.kind in ("vector", "other"):
@@ -88,7 +88,7 @@ def _target(target: Profile, fields: dict[str, Profile]) -> Entry:
     elif target.kind == "number" and target.distinct > 2:
         remark += '; if they are amounts, use "number"'
     times = [fields[role] for role in ("label_time", "due_time") if role in fields]
-    return _lenient(Entry(name, setting, remark), target, *times)
+    return _lenient(ConfigLine(name, setting, remark), target, *times)
 
 
 def _is_amount(target: Profile) -> bool:
@@ -108,8 +108,10 @@ def _deadline(target: Profile, fields: dict[str, Profile]) -> dict[str, Any] | N
 
 
 def _features(
-    columns: dict[str, Profile], fields: dict[str, Profile], targets: list[tuple[Profile, Entry]]
-) -> list[Entry]:
+    columns: dict[str, Profile],
+    fields: dict[str, Profile],
+    targets: list[tuple[Profile, ConfigLine]],
+) -> list[ConfigLine]:
     start, end = fields.get("time"), fields.get("label_time")
     waits = end.values - start.values if start and end else None
     entries = {name: _feature(column) for name, column in columns.items()}
@@ -131,14 +133,14 @@ def _features(
         if fold(name) in ("time", "label_time") and fold(name) not in fields:
             remark = "read as a feature, since it does not hold usable times"
             setting = {"kind": "number" if column.kind == "number" else "category"}
-            entries[name] = _lenient(Entry(name, setting, remark), column)
+            entries[name] = _lenient(ConfigLine(name, setting, remark), column)
     derived = _time_features(fields, any(entry.active for entry in entries.values()))
     return [*entries.values(), *(entry for entry in derived if entry.name not in entries)]
 
 
-def _feature(column: Profile) -> Entry:
+def _feature(column: Profile) -> ConfigLine:
     if cause := _unsuitable(column):
-        return Entry(column.name, None, cause, active=False)
+        return ConfigLine(column.name, None, cause, active=False)
     setting: dict[str, Any] = {"kind": "number"}
     remark = _range(column)
     if column.kind == "vector":
@@ -147,7 +149,7 @@ def _feature(column: Profile) -> Entry:
         setting, remark = {"kind": "category"}, f"{column.distinct:,} values"
     elif (period := _CYCLES.get(column.words)) and np.ptp(column.known) <= period:
         setting = {"kind": "cyclic", "period": period}
-    return _lenient(Entry(column.name, setting, remark), column)
+    return _lenient(ConfigLine(column.name, setting, remark), column)
 
 
 def _unsuitable(column: Profile) -> str | None:
@@ -170,7 +172,7 @@ def _unsuitable(column: Profile) -> str | None:
     return None
 
 
-def _pair_locations(columns: dict[str, Profile], entries: dict[str, Entry]) -> None:
+def _pair_locations(columns: dict[str, Profile], entries: dict[str, ConfigLine]) -> None:
     def stems(pattern: re.Pattern[str], bound: float) -> dict[str, Profile]:
         return {
             "_".join(pattern.sub("", column.words).split()): column
@@ -184,25 +186,25 @@ def _pair_locations(columns: dict[str, Profile], entries: dict[str, Entry]) -> N
         name = f"{stem}_location".lstrip("_")
         if (lon := longitudes.get(stem)) and name not in entries:
             setting = {"kind": "location", "lat": lat.name, "lon": lon.name}
-            entries[lat.name] = _lenient(Entry(name, setting), lat, lon)
+            entries[lat.name] = _lenient(ConfigLine(name, setting), lat, lon)
             del entries[lon.name]
 
 
-def _time_features(fields: dict[str, Profile], others: bool) -> list[Entry]:
+def _time_features(fields: dict[str, Profile], others: bool) -> list[ConfigLine]:
     if (start := fields.get("time")) is None:
         return []
     entries = [
-        Entry(
+        ConfigLine(
             f"{kind}_of_time", {"kind": kind, "zone": "UTC"}, "optional; set your zone", not others
         )
         for kind in ("hour", "weekday")
     ]
     if due := fields.get("due_time"):
-        entries.insert(0, _lenient(Entry("days_allowed", _duration(start, due)), due))
+        entries.insert(0, _lenient(ConfigLine("days_allowed", _duration(start, due)), due))
     return entries
 
 
-def _fields(fields: dict[str, Profile], day_first: bool | None) -> list[Entry]:
+def _fields(fields: dict[str, Profile], day_first: bool | None) -> list[ConfigLine]:
     meanings = {
         "id": ("names an item", "none found, so rows are numbered"),
         "time": ("when an item is to be scored", "none found, so rows are taken in file order"),
@@ -213,15 +215,17 @@ def _fields(fields: dict[str, Profile], day_first: bool | None) -> list[Entry]:
         "due_time": ("when its outcome is due", ""),
     }
     entries = [
-        Entry(role, fields[role].name, found)
+        ConfigLine(role, fields[role].name, found)
         if role in fields
-        else Entry(role, None, absent, False)
+        else ConfigLine(role, None, absent, False)
         for role, (found, absent) in meanings.items()
         if role in fields or absent
     ]
     if day_first is not None:
         pattern = "%d/%m/%Y" if day_first else "%m/%d/%Y"
-        entries.append(Entry("time_formats", [pattern], "the order that the file's dates show"))
+        entries.append(
+            ConfigLine("time_formats", [pattern], "the order that the file's dates show")
+        )
     return entries
 
 
@@ -233,7 +237,7 @@ def _range(column: Profile) -> str:
     return f"{column.known.min():.6g} to {column.known.max():.6g}"
 
 
-def _lenient(entry: Entry, *columns: Profile) -> Entry:
+def _lenient(entry: ConfigLine, *columns: Profile) -> ConfigLine:
     words = dict.fromkeys(word[:20] for column in columns for word in column.placeholders)
     if not words or not isinstance(entry.setting, dict):
         return entry
@@ -241,7 +245,7 @@ def _lenient(entry: Entry, *columns: Profile) -> Entry:
     return entry._replace(setting=entry.setting | {"invalid": "missing"}, remark=remark)
 
 
-def _section(name: str, remark: str, entries: list[Entry]) -> str:
+def _section(name: str, remark: str, entries: list[ConfigLine]) -> str:
     lines = [_comment(remark), f"[{name}]"]
     for entry in sorted(entries, key=lambda entry: (not entry.active, entry.setting is None)):
         key = entry.name if re.fullmatch(r"[A-Za-z0-9_-]+", entry.name) else _toml(entry.name)

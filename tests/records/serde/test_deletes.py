@@ -4,13 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from tests.records.test_debezium import COLUMNS, ROW, WHEN, changes, event
 
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE
-from stream_knn.records.files import streams
+from stream_knn.records.files import jsonl_msgpack
 from stream_knn.records.files.outbox import Outbox
 from stream_knn.records.files.reader import FileReader
 from tests.records.helpers import backtest, configure, read, seconds, write_jsonl
-from tests.records.test_debezium import COLUMNS, ROW, WHEN, changes, event
 
 JSON = {"format": "json"}
 DELETES = {"forget": {"op": "d"}}
@@ -97,7 +97,7 @@ def history():
 
 @pytest.mark.parametrize("rows_at_once", [1000, 5])
 def test_replay_forgets_a_deleted_row_where_its_delete_stands(tmp_path, monkeypatch, rows_at_once):
-    monkeypatch.setattr(streams, "_MOST_RECORDS", rows_at_once)
+    monkeypatch.setattr(jsonl_msgpack, "CHUNK_RECORDS", rows_at_once)
     config = cdc({"query": WHEN["query"], "sample": WHEN["outcome"]})
     answers, summary = backtest(config, write_jsonl(tmp_path / "dump.jsonl", history()))
     listed = {each.id: sorted(each.neighbors.ids) for each in answers}
@@ -106,7 +106,7 @@ def test_replay_forgets_a_deleted_row_where_its_delete_stands(tmp_path, monkeypa
 
 @pytest.mark.parametrize("rows_at_once", [1000, 5])
 def test_send_keeps_a_delete_in_its_place_and_gives_it_no_time(tmp_path, monkeypatch, rows_at_once):
-    monkeypatch.setattr(streams, "_MOST_RECORDS", rows_at_once)
+    monkeypatch.setattr(jsonl_msgpack, "CHUNK_RECORDS", rows_at_once)
     [sent] = Outbox(cdc(), write_jsonl(tmp_path / "dump.jsonl", history()), "outcomes")
     batch = read(cdc(), [each.record for each in sent], [OUTCOME]).batch
     assert batch.roles.tolist() == [OUTCOME, OUTCOME, FORGET, FORGET, OUTCOME]

@@ -12,7 +12,7 @@ import msgpack
 from stream_knn.arrays import Array
 from stream_knn.errors import UserError
 from stream_knn.records.coercion import Column, Faults
-from stream_knn.records.files.source import CHUNK_BYTES, Chunk, kind_of, open_bytes, reading
+from stream_knn.records.files.source import CHUNK_BYTES, Chunk, file_errors, format_of, open_bytes
 from stream_knn.records.paths import leaves, lookup
 from stream_knn.records.serde import connect, debezium
 from stream_knn.records.serde.codecs import MAX_MESSAGE_BYTES, as_record, decode_json, decode_record
@@ -24,14 +24,14 @@ _Entry = tuple[Record | ValueError | None, int]
 # The records whose fields make up `names`.
 _NAMING_RECORDS: Final = 2000
 # As dicts, small records take far more room than in the file.
-_MOST_RECORDS: Final = 1 << 14
+CHUNK_RECORDS: Final = 1 << 14
 _KEYLESS: Final = (
     "the record is a tombstone, and a file has no key to say whose; "
     "write a row with the id that matches when.forget"
 )
 
 
-class Stream:
+class MessageFile:
     def __init__(self, path: Path, expected: Collection[str], changes: bool) -> None:
         """With `changes`, those records that are Debezium events are unwrapped."""
         self._path, self._changes = path, changes
@@ -65,8 +65,8 @@ class Stream:
     def _parts(self) -> Iterator[tuple[list[Record], Faults]]:
         records: list[Record] = []
         faults, size = Faults(), 0
-        entries = _json_lines if kind_of(self._path) == "json" else _packed
-        with reading(self._path):
+        entries = _json_lines if format_of(self._path) == "json" else _packed
+        with file_errors(self._path):
             for entry, length in entries(self._path):
                 if isinstance(entry, dict) and (self._changes or "payload" in entry):
                     entry = _attempt(self._unwrap, entry)
@@ -77,7 +77,7 @@ class Stream:
                     faults[len(records)], entry = str(entry), {}
                 records.append(entry)
                 size += length
-                if size >= CHUNK_BYTES or len(records) == _MOST_RECORDS:
+                if size >= CHUNK_BYTES or len(records) == CHUNK_RECORDS:
                     yield records, faults
                     records, faults, size = [], {}, 0
         if records:

@@ -2,7 +2,7 @@
 
 from typing import Final, NamedTuple
 
-from stream_knn.backtest.summary import Slice, Summary, TargetSummary
+from stream_knn.backtest.summary import BacktestSummary, Slice, TargetSummary
 
 _MEASURES: Final = {
     "accuracy": ("Accuracy", ".2%"),
@@ -26,7 +26,7 @@ def _error_style(target: TargetSummary) -> str:
     return ".1%" if target.kind in ("class", "deadline") else ".4g"
 
 
-def overview(summary: Summary) -> list[str]:
+def overview(summary: BacktestSummary) -> list[str]:
     rows = f"{summary.rows:,} rows, {summary.rejected:,} rejected"
     if summary.skipped:
         rows += f", {summary.skipped:,} matching no filter"
@@ -72,7 +72,7 @@ def details(target: TargetSummary) -> list[str]:
     return lines
 
 
-def category_table(summary: Summary, feature: str, most: int) -> Table:
+def category_table(summary: BacktestSummary, feature: str, most: int) -> Table:
     values = summary.categories[feature]
     title = feature if len(values) <= most else f"{feature} (top {most} of {len(values)})"
     return Table(

@@ -3,11 +3,11 @@ import runpy
 import tomllib
 from pathlib import Path
 
-from stream_knn.backtest.propose import propose
 from stream_knn.backtest.replay import replay
 from stream_knn.config import load_config
+from stream_knn.infer_config.propose import propose
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def example(path):

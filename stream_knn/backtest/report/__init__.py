@@ -1,0 +1,1 @@
+"""A backtest's results for people to read: as text, and as an HTML page with charts."""

@@ -1,0 +1,1 @@
+"""`stream-knn init`: proposes a config from what the columns of a file hold."""
