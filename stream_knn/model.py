@@ -14,9 +14,10 @@ from stream_knn.engine import Engine, Stats
 from stream_knn.errors import RecordError, UserError
 from stream_knn.prediction import Prediction, Predictions
 from stream_knn.records.batches import is_blank, name_unnamed
+from stream_knn.records.conversion import RowWriter
 from stream_knn.records.filters import SKIP
 from stream_knn.records.paths import lookup
-from stream_knn.records.schema import ID, RecordSchema
+from stream_knn.records.schema import ALL_ROLES, RecordSchema
 from stream_knn.records.tables import table_batch
 from stream_knn.state.snapshot import read_snapshot, write_snapshot
 from stream_knn.warm_up import COMPILING, warm_up
@@ -39,8 +40,9 @@ class Model:
 
     def __init__(self, engine: Engine, unnamed: int = 0, asked: int = 0) -> None:
         self.config: Config = engine.config
-        self._engine, self._layout = engine, RecordSchema(engine.config)
-        self._joins, self._id_field = self.config.joins, self._layout.readings[ID].field
+        self._engine, self._schema = engine, RecordSchema(engine.config)
+        self._joins, self._id_field = self.config.joins, self._schema.id_field
+        self._writers = {role: RowWriter(self._schema, role) for role in ALL_ROLES}
         self._unnamed, self._asked = unnamed, asked  # Samples and queries given an id here.
         self._buffer, self._waiting = Batch.blank(self.config, _WAITING_ROWS, SAMPLE), 0
         self._heads = [self._buffer.take(slice(rows)) for rows in range(_WAITING_ROWS + 1)]
@@ -95,14 +97,14 @@ class Model:
 
     def learn_many(self, table: Any) -> None:
         """Learn a table's rows in order, as `learn_one` would. Those with no target are skipped."""
-        batch = table_batch(self._layout, table, SAMPLE)
+        batch = table_batch(self._schema, table, SAMPLE)
         batch = batch.take(rows := np.flatnonzero(batch.roles != SKIP))
         name_unnamed(batch, self._name_sample)
         self._process(batch, rows)
 
     def predict_many(self, table: Any) -> list[Prediction]:
         """Answer each row of a table, as `predict_one` would."""
-        batch = table_batch(self._layout, table, ASK)
+        batch = table_batch(self._schema, table, ASK)
         batch.roles[~(is_blank(batch.ids) & self._joins)] = QUERY
         name_unnamed(batch, self._name_query)
         return self._process(batch, np.arange(len(batch))).to_list()
@@ -132,14 +134,14 @@ class Model:
         return {"engine": self._engine.state(), "unnamed": self._unnamed, "asked": self._asked}
 
     def _is_outcome(self, record: Record) -> bool:
-        return all(lookup(record, field) is None for field in self._layout.describing_fields)
+        return all(lookup(record, field) is None for field in self._schema.feature_fields)
 
     def _put(self, record: Record, role: int) -> int:
         """Check a record and write it into the next free row of the buffer."""
         if not isinstance(record, (dict, Mapping)):
             raise RecordError(f"expected a dict of fields, got {type(record).__name__}")
         row = self._waiting
-        if cause := self._layout.convert_one(record, role, time.time(), self._buffer, row):
+        if cause := self._writers[role].write(record, time.time(), self._buffer, row):
             raise RecordError(cause)
         return row
 

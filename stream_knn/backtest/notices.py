@@ -6,7 +6,6 @@ from typing import Final
 from stream_knn.backtest.summary import Scores, TargetSummary
 from stream_knn.backtest.timeline import Timeline
 from stream_knn.engine import Engine
-from stream_knn.records.schema import LABEL_TIME, TIME
 
 # With fewer scored predictions, an accuracy is uncertain by several points.
 _FEW: Final = 200
@@ -44,7 +43,7 @@ def _on_settings(timeline: Timeline, engine: Engine) -> Iterator[str]:
 
 def _on_timing(timeline: Timeline) -> Iterator[str]:
     reader = timeline.reader
-    time, label_time = (reader.layout.readings[each].field for each in (TIME, LABEL_TIME))
+    time, label_time = reader.schema.time_field, reader.schema.label_time_field
     if not reader.timed:
         yield f"The file has no {time!r} column, so rows were taken in file order."
     if reader.itemized and not (reader.timed and reader.label_timed):

@@ -11,10 +11,10 @@ from stream_knn.backtest.truth import Matcher, Truth
 from stream_knn.batch import OUTCOME, QUERY, SAMPLE, Batch
 from stream_knn.config import Config
 from stream_knn.records.batches import batch_of, columns_of, has_label
-from stream_knn.records.coercion import Words
+from stream_knn.records.coercion import CategoryText
 from stream_knn.records.files.event_order import EventOrder
 from stream_knn.records.files.external_sort import ExternalSorter
-from stream_knn.records.files.reader import FileReader, Part
+from stream_knn.records.files.reader import FileBatch, FileReader
 from stream_knn.records.filters import ITEM
 
 # Large enough to hide the cost of a call, and small enough for a lively progress bar.
@@ -34,7 +34,7 @@ class ReplayBatch(NamedTuple):
 class CategoryValues(NamedTuple):
     column: int
     field: str
-    words: Words
+    words: CategoryText
     values: dict[float, str]
     """The text behind each code."""
 
@@ -68,7 +68,7 @@ class Timeline:
                 rows, truth, *columns = (each[start : start + BATCH_EVENTS] for each in part)
                 yield ReplayBatch(batch_of(columns), rows, truth)
 
-    def _events(self, part: Part) -> ReplayBatch:
+    def _events(self, part: FileBatch) -> ReplayBatch:
         """Each item as a query and, if it has one, an outcome."""
         batch, truth = part.batch, self.truth.of(part.batch)
         items = batch.roles == ITEM
@@ -85,7 +85,7 @@ class Timeline:
         self.early_labels += int(np.count_nonzero(answered & (batch.label_time <= batch.time)))
         return ReplayBatch(events, part.rows[source], truth[source])
 
-    def _note_categories(self, part: Part) -> None:
+    def _note_categories(self, part: FileBatch) -> None:
         for column, field, words, values in self.categories.values():
             codes, first = np.unique(part.batch.values[:, column], return_index=True)
             for at in np.argsort(first).tolist():
@@ -99,7 +99,7 @@ class Timeline:
 def _categories(config: Config) -> dict[str, CategoryValues]:
     categories, column = {}, 0
     for name, feature in config.features.items():
-        if feature.kind == "category":
-            categories[name] = CategoryValues(column, feature.field or name, Words(), {})
+        if feature.geometry == "category":
+            categories[name] = CategoryValues(column, feature.field or name, CategoryText(), {})
         column += feature.width
     return categories

@@ -10,7 +10,7 @@ from stream_knn.batch import FORGET, QUERY, Batch, category_code
 from stream_knn.config import Config
 from stream_knn.engine.labels import resolve_labels, target_units
 from stream_knn.records.batches import batch_of
-from stream_knn.records.files.external_sort import ExternalSorter, Rows
+from stream_knn.records.files.external_sort import ExternalSorter, KeyedColumns
 
 # More than a model holds at once. Items of any further class are not scored.
 MAX_CLASSES: Final = 1024
@@ -49,13 +49,13 @@ class Matcher:
     def __init__(self, truth: Truth) -> None:
         self._truth, self._sorter = truth, ExternalSorter()
 
-    def add(self, keys: Array, rows: Array, columns: Rows) -> None:
+    def add(self, keys: Array, rows: Array, columns: KeyedColumns) -> None:
         codes = np.fromiter(map(category_code, batch_of(columns).ids), np.float64, len(keys))
         self._sorter.add([codes + 1j * rows, keys, rows, *columns])
 
-    def matched(self) -> Iterator[Rows]:
+    def matched(self) -> Iterator[KeyedColumns]:
         """The events as keys, rows, truth and a batch's columns."""
-        held: Rows = []
+        held: KeyedColumns = []
         for part in self._sorter.sorted():
             if held:
                 part = [np.concatenate(pair) for pair in zip(held, part, strict=True)]
@@ -66,7 +66,7 @@ class Matcher:
         if held:
             yield self._match(held)
 
-    def _match(self, part: Rows) -> Rows:
+    def _match(self, part: KeyedColumns) -> KeyedColumns:
         order = np.lexsort((part[1].imag, part[1].real, part[0].real))
         codes, keys, rows, *columns = (column[order] for column in part)
         batch, item = batch_of(columns), np.unique(codes.real, return_inverse=True)[1]

@@ -1,7 +1,7 @@
 """What every section of the config shares."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -14,6 +14,25 @@ Name = Annotated[str, msgspec.Meta(min_length=1)]
 
 class Section(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """A table of the config. A `ValueError` from `__post_init__` is reported with its place."""
+
+
+class ColumnSettings(Section, kw_only=True):
+    """What features and targets share. `Config` fills in a `field` that is not given."""
+
+    field: Name | None = None
+    start: Name | None = msgspec.field(default=None, name="from")
+    end: Name | None = msgspec.field(default=None, name="to")
+    unit: Literal["ms", "s", "m", "h", "d", "w"] | None = None
+    invalid: Literal["error", "missing"] = "error"
+
+    def _check_keys(self, kind: str, needs: tuple[str, ...], takes: tuple[str, ...]) -> None:
+        for info in msgspec.structs.fields(self):
+            key, given = info.encode_name, getattr(self, info.name) != info.default
+            if key in needs and not given:
+                raise ValueError(f'kind = "{kind}" needs `{key}`')
+            if given and key not in ("kind", "invalid", *needs, *takes):
+                others = ", ".join((*needs, *takes))
+                raise ValueError(f'`{key}` does not apply to kind = "{kind}", which takes {others}')
 
 
 class Span(float):

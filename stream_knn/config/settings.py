@@ -6,8 +6,9 @@ import msgspec
 from msgspec import Meta, field
 
 from stream_knn.config.base import SECONDS, Name, Section, Share, Span
-from stream_knn.config.columns import Feature, Target
+from stream_knn.config.features import Feature
 from stream_knn.config.kafka import Kafka
+from stream_knn.config.targets import Target
 
 MAX_NEIGHBORS = 1000
 MAX_LISTED = 32
@@ -107,17 +108,17 @@ class Config(Section, kw_only=True):
                 target.field = target.field or name
         answers = {target.field: name for name, target in self.targets.items() if target.field}
         for name, feature in self.features.items():
-            if feature.kind in ("hour", "weekday"):
-                feature.field = feature.field or self.fields.time or "time"
-            elif feature.kind not in ("location", "duration"):
-                feature.field = feature.field or name
+            if default := feature.traits.default_field:
+                defaults = {"name": name, "time": self.fields.time or "time"}
+                feature.field = feature.field or defaults[default]
             if feature.field in answers:
                 raise ValueError(
                     f"features.{name} reads the same field as targets.{answers[feature.field]}, "
                     "which gives the answer away; remove the feature"
                 )
-        kinds = [feature.kind for feature in self.features.values()]
-        if self.model.metric == "cosine" and kinds != ["vector"] and set(kinds) != {"number"}:
+        kinds = [feature.traits for feature in self.features.values()]
+        fits = all(each.cosine and (each.geometry == "number" or len(kinds) == 1) for each in kinds)
+        if self.model.metric == "cosine" and not fits:
             raise ValueError('model.metric = "cosine" takes one vector feature, or only numbers')
 
     @property

@@ -8,8 +8,8 @@ from typing import Final
 import numpy as np
 
 from stream_knn.infer_config.profile import Profile
+from stream_knn.records.conversion import MAX_AHEAD
 from stream_knn.records.paths import fold
-from stream_knn.records.schema import MAX_AHEAD
 
 ID_NAME: Final = re.compile(r"\b(id|uuid|guid|key|no|nr|number|ref)$")
 _DUE_NAME: Final = re.compile(r"\b(due|promis|estimat|expect|sched|deadline|eta|plan|limit)")

@@ -13,7 +13,14 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.errors import UserError
 from stream_knn.records.batches import is_blank
-from stream_knn.records.coercion import PLACEHOLDERS, Category, Number, Vector, Words, as_list
+from stream_knn.records.coercion import (
+    PLACEHOLDERS,
+    Category,
+    CategoryText,
+    Number,
+    Vector,
+    as_list,
+)
 from stream_knn.records.files.reader import open_source
 from stream_knn.records.files.source import Source
 from stream_knn.records.paths import locate, no_column
@@ -136,7 +143,7 @@ def _profile(name: str, column: list[Any], time_rule: Time) -> Profile:
     codes, faults = Category(lenient=True).many(column)
     if faults:
         return Profile(name, "other", codes)
-    texts = Words().many(column)[0]
+    texts = CategoryText().many(column)[0]
     words = sorted(set(texts[np.isnan(codes) & ~is_blank(texts)]))
     length = int(np.median([len(str(value).split()) for value in probe] or [0]))
     return Profile(name, "text", codes, words, length)

@@ -1,4 +1,4 @@
-"""What the readers do with a batch once it is made."""
+"""Small operations on a batch and its columns."""
 
 from collections.abc import Callable, Sequence
 
@@ -23,6 +23,8 @@ def batch_of(columns: Sequence[Array]) -> Batch:
 
 def is_blank(column: Array) -> Array:
     """Where a column that has been read is absent. Text that is present is never empty."""
+    if column.ndim > 1:  # A vector is missing as a whole.
+        column = column[:, 0]
     blank: Array = ~column.astype(bool) if column.dtype == object else np.isnan(column)
     return blank
 

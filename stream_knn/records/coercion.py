@@ -1,13 +1,13 @@
 """The rules that turn a field's values into numbers, text and vectors.
 
-A rule is defined by `one`. Its `_quick` only gets the same result for a whole column at once, and
-raises where it cannot.
+A rule is defined by its method `one`, which reads one value. Its method `_quick` is a shortcut that
+gives the same results for a whole column at once, and raises if it cannot.
 """
 
 import re
 import reprlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
@@ -55,7 +55,7 @@ def as_list(column: Column) -> Sequence[Any]:
 def as_floats(column: Sequence[Any]) -> Array:
     """Each value as `float` reads it, and None as NaN."""
     read = np.empty(len(column))
-    try:  # Twice as quick as NumPy, but for numbers alone.
+    try:  # This is twice as quick as NumPy, but takes only numbers.
         struct.Struct(f"{len(column)}d").pack_into(read.data, 0, *column)
     except struct.error:
         return np.fromiter(column, np.float64, len(column))
@@ -66,6 +66,11 @@ class Coercer:
     """How one kind of field is read."""
 
     blank: Any = nan
+
+    @property
+    def plain(self) -> "Coercer":
+        """The rule that only reads the field, without computing anything from its value."""
+        return self
 
     def one(self, value: Any) -> Any:
         """The value as the engine takes it, or `blank`. Raises ValueError with the cause."""
@@ -127,6 +132,25 @@ class Number(Coercer):
         if np.count_nonzero(np.abs(read) > self._bound):
             raise ValueError
         return read
+
+
+class Transformed(Coercer):
+    """A function of a number or time that is present. It may raise ValueError with a cause."""
+
+    def __init__(self, rule: Coercer, function: Callable[[float], float]) -> None:
+        self._rule, self._function = rule, function
+
+    @property
+    def plain(self) -> Coercer:
+        return self._rule
+
+    def one(self, value: Any) -> float:
+        number = self._rule.one(value)
+        return self._function(number) if number == number else nan
+
+    def _quick(self, column: Column) -> Array:
+        numbers = self._rule._quick(column).tolist()
+        return self._array([self._function(each) if each == each else nan for each in numbers])
 
 
 class Vector(Coercer):
@@ -205,16 +229,18 @@ class Text(Coercer):
         return self._array(list(map(read.__getitem__, column)))
 
 
-class Words(Text):
-    """A category as text."""
-
+class CategoryText(Text):
     longest = MAX_CATEGORY
 
 
-class Category(Words):
+class Category(CategoryText):
     """A category as its code."""
 
     blank = nan
+
+    @property
+    def plain(self) -> Coercer:
+        return CategoryText(self.lenient)
 
     def one(self, value: Any) -> float:
         text = Text.one(self, value)

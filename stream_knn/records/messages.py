@@ -12,31 +12,31 @@ from stream_knn.batch import FORGET, QUERY, Batch
 from stream_knn.config import Config
 from stream_knn.records.batches import name_unnamed
 from stream_knn.records.coercion import Column, Faults
+from stream_knn.records.conversion import MAX_AHEAD, RowWriter, convert
 from stream_knn.records.filters import SKIP, Filters
 from stream_knn.records.paths import lookup
-from stream_knn.records.schema import ID, MAX_AHEAD, RecordSchema
+from stream_knn.records.schema import ALL_ROLES, RecordSchema
 from stream_knn.records.serde import connect, debezium
 from stream_knn.records.serde.codecs import (
     MAX_MESSAGE_BYTES,
     UNDECODABLE,
-    RegistryUnavailable,
     as_record,
     decode_record,
     decoder,
-    encoder,
 )
+from stream_knn.records.serde.errors import RegistryUnavailable
 from stream_knn.records.serde.tombstones import KeyReader
 
-__all__ = ["Decoded", "MessageReader", "RegistryUnavailable", "Rejected", "decoder", "encoder"]
+__all__ = ["Decoded", "MessageReader", "RegistryUnavailable"]
 
 _FORMAT_NAMES: Final = {"json": "JSON", "msgpack": "MessagePack", "avro": "Avro"}
 # A NumPy call for each field costs about as much as reading this many messages one by one.
-_FEW: Final = 12
+_FEW_MESSAGES: Final = 12
 
 Row = tuple[Any, ...]
 
 
-class Rejected(NamedTuple):
+class RejectedMessage(NamedTuple):
     position: int
     cause: str
     id: str | None
@@ -48,7 +48,7 @@ class Decoded(NamedTuple):
     """The usable messages, in order."""
     positions: Array
     """int64: the message behind each row of the batch. A key that names two ids has two rows."""
-    rejected: list[Rejected]
+    rejected: list[RejectedMessage]
     """A tombstone whose key is in doubt is here, and may have a row as well."""
     skipped: int
     """The messages that matched no filter."""
@@ -56,10 +56,10 @@ class Decoded(NamedTuple):
 
 class MessageReader:
     def __init__(self, config: Config) -> None:
-        self._config, self._layout, self._filters = config, RecordSchema(config), Filters(config)
-        self._changes = config.kafka.envelope == "debezium"
-        self._id_field = self._layout.readings[ID].field
-        self._fields = [*self._layout.fields, *self._filters.fields]
+        self._config, self._schema, self._filters = config, RecordSchema(config), Filters(config)
+        self._changes, self._id_field = self._schema.debezium, self._schema.id_field
+        self._writers = {role: RowWriter(self._schema, role) for role in ALL_ROLES}
+        self._fields = [*self._schema.fields, *self._filters.fields]
         self._fields += [debezium.OPERATION] * self._changes
         # The keys to take from each message: whole dotted paths, and their first steps.
         heads = [field.partition(".")[0] for field in self._fields]
@@ -87,9 +87,9 @@ class MessageReader:
         rows, tombstones = self._rows(values, undecoded)
         columns = self._columns(rows)
         assigned = self._filters.assign(columns, len(values), roles)
-        if self._changes:
-            keyed = self._config.fields.key is not None
-            debezium.adjust_roles(assigned, columns[debezium.OPERATION], keyed)
+        operations = columns[debezium.OPERATION] if self._changes else None
+        if operations is not None:
+            debezium.adjust_roles(assigned, operations, self._config)
         elif tombstones:
             assigned[tombstones] = SKIP if roles == {QUERY} else FORGET
         if undecoded:
@@ -99,18 +99,14 @@ class MessageReader:
         second_ids = self._take_ids_from_keys(columns, key_of, assigned, doubts) if forgets else {}
         # A timestamp that is absent, or itself in the future, gives way to the wall clock.
         stamps = np.where((timestamps >= 0) & (timestamps <= now + MAX_AHEAD), timestamps, now)
-        convert = self._layout.convert_few if len(values) <= _FEW else self._layout.convert
-        batch, faults = convert(columns, assigned, np.minimum(stamps, now), stamps)
+        batch, faults = self._convert(columns, assigned, np.minimum(stamps, now), stamps)
         if forgets:
-            debezium.clear_false_times(
-                batch, columns[debezium.OPERATION] if self._changes else None
-            )
-        rejected = [
-            Rejected(at, cause, None, False)
-            if at in doubts
-            else Rejected(at, cause, batch.ids[at], bool(assigned[at] == QUERY) or roles == {QUERY})
-            for at, cause in sorted((faults | undecoded | doubts).items())
-        ]
+            debezium.clear_false_times(batch, operations)
+        rejected = []
+        for at, cause in sorted((faults | undecoded | doubts).items()):
+            is_query = at not in doubts and (bool(assigned[at] == QUERY) or roles == {QUERY})
+            id = None if at in doubts else batch.ids[at]
+            rejected.append(RejectedMessage(at, cause, id, is_query))
         name_unnamed(batch, default_id)
         if faults:
             assigned[list(faults)] = SKIP
@@ -122,6 +118,20 @@ class MessageReader:
         if second_ids:
             batch, positions = _with_second_ids(batch, positions, second_ids)
         return Decoded(batch, positions, rejected, skipped)
+
+    def _convert(
+        self, columns: dict[str, Column], roles: Array, now: Array, stamps: Array
+    ) -> tuple[Batch, Faults]:
+        if len(roles) > _FEW_MESSAGES:
+            return convert(self._schema, columns, roles, now, stamps)
+        batch, faults = Batch.blank(self._config, len(roles), SKIP), {}
+        for row, role in enumerate(roles.tolist()):
+            if role != SKIP:
+                record = {field: column[row] for field, column in columns.items()}
+                write = self._writers[role].write
+                if cause := write(record, now.item(row), batch, row, stamps.item(row)):
+                    faults[row] = cause
+        return batch, faults
 
     def _rows(self, values: Sequence[bytes | None], faults: Faults) -> tuple[list[Row], list[int]]:
         """For each message, its values at `_keys`; and the positions of the tombstones."""

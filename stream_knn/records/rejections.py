@@ -1,4 +1,4 @@
-"""Sums up the rows of a file that could not be used."""
+"""Sums up the rows of a file or table that could not be used."""
 
 import re
 from typing import Final
@@ -25,7 +25,7 @@ class Problem(msgspec.Struct):
         return f"row {self.row}: {self.cause}{repeats}"
 
 
-class Rejections:
+class RejectionLog:
     def __init__(self) -> None:
         self.count = 0
         self._kinds: dict[str, Problem] = {}
@@ -42,6 +42,10 @@ class Rejections:
             self._kinds[kind].count += 1
         elif len(self._kinds) < _MOST_KINDS:
             self._kinds[kind] = Problem(row, cause)
+
+    def add_all(self, faults: dict[int, str], first_row: int = 0) -> None:
+        for position, cause in sorted(faults.items()):
+            self.add(first_row + position, cause)
 
     def check(self, place: object, rows: int) -> None:
         if self.count > MAX_REJECTED_SHARE * rows:

@@ -10,41 +10,35 @@ from stream_knn.batch import OUTCOME, SAMPLE, Batch
 from stream_knn.errors import RecordError, UserError
 from stream_knn.records.batches import is_blank
 from stream_knn.records.coercion import Column
+from stream_knn.records.conversion import convert, skip_unlabeled
 from stream_knn.records.paths import locate, lookup, no_column
-from stream_knn.records.rejections import Rejections
+from stream_knn.records.rejections import RejectionLog
 from stream_knn.records.schema import RecordSchema
-from stream_knn.records.times import Calendar, Time, find_day_order
 
 
-def table_batch(layout: RecordSchema, table: Any, role: int) -> Batch:
+def table_batch(schema: RecordSchema, table: Any, role: int) -> Batch:
     """A table's rows as queries or samples. Raises RecordError if any of them cannot be used.
 
-    Samples with no target get the role SKIP and, with the join on, those with no features OUTCOME.
+    A sample with no target gets role SKIP. With the join, one with no features is an OUTCOME.
     """
-    columns, count = table_columns(table, layout.fields)
+    columns, count = table_columns(table, schema.fields)
     roles = np.full(count, role, np.uint8)
-    if role == SAMPLE and layout.config.joins and count:
+    if role == SAMPLE and schema.config.joins and count:
         described = np.zeros(count, bool)
-        for each in layout.readings:
-            if each.field in columns and each.field in layout.describing_fields:
-                described |= ~is_blank(each.rule.many(columns[each.field])[0]).reshape(count, -1)[
-                    :, 0
-                ]
+        for each in schema.readings:
+            if each.field in columns and each.field in schema.feature_fields:
+                described |= ~is_blank(each.rule.many(columns[each.field])[0])
         roles[~described] = OUTCOME
-    absent = [field for field in layout.describing_fields if field not in columns]
+    absent = [field for field in schema.feature_fields if field not in columns]
     if absent and (not columns or role in roles):
         raise RecordError(no_column(absent, [str(label) for label in _labeled(table)[1]]))
-    if role == SAMPLE and columns.keys().isdisjoint(layout.label_fields):
-        raise RecordError(layout.no_label)
-    if layout.time.day_first is None:
-        day_first = find_day_order([columns], layout.fields_read_by(Time, Calendar))
-        layout = layout if day_first is None else RecordSchema(layout.config, day_first)
-    batch, faults = layout.convert(columns, roles, time.time())
-    layout.skip_unlabeled(batch, faults)
+    if role == SAMPLE and columns.keys().isdisjoint(schema.label_fields):
+        raise RecordError(schema.no_label)
+    batch, faults = convert(schema.with_day_order([columns]), columns, roles, time.time())
+    skip_unlabeled(schema, batch, faults)
     if faults:
-        rejections = Rejections()
-        for row, cause in sorted(faults.items()):
-            rejections.add(row, cause)
+        rejections = RejectionLog()
+        rejections.add_all(faults)
         raise RecordError("; ".join(map(str, rejections.problems)))
     return batch
 

@@ -1,7 +1,7 @@
 """The rule that turns a time, however it is spelled, into seconds since the epoch."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from itertools import chain
@@ -13,7 +13,15 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.errors import ConfigError, UserError
-from stream_knn.records.coercion import UNREADABLE, Coercer, Column, as_floats, as_list, show
+from stream_knn.records.coercion import (
+    UNREADABLE,
+    Coercer,
+    Column,
+    Transformed,
+    as_floats,
+    as_list,
+    show,
+)
 
 DAY: Final = 86400.0
 _EPOCH: Final = datetime(1970, 1, 1)
@@ -22,12 +30,12 @@ _YEAR_1980: Final = 315532800.0
 _EARLIEST, _LATEST = -62104060800.0, 253370764800.0
 # As seconds this is the year 5138, and as milliseconds 1973, so the units cannot be confused.
 _NEXT_UNIT: Final = 1e11
-_TICKS: Final = {"epoch_s": 1.0, "epoch_ms": 1e3, "epoch_us": 1e6, "epoch_ns": 1e9}
+_PER_SECOND: Final = {"epoch_s": 1.0, "epoch_ms": 1e3, "epoch_us": 1e6, "epoch_ns": 1e9}
 # With "epoch_d", smaller numbers count days. Larger ones keep their meaning, as in Debezium.
 _MAX_DAYS: Final = 3e6
 # The years 1980 to 2100, in the days that spreadsheets count.
 _SERIAL_DATES: Final = (29220, 73051)
-_LONGEST: Final = 64
+_LONGEST_TIME: Final = 64
 # Two-digit years from this one are in the 1900s, as in POSIX.
 _PIVOT: Final = 69
 
@@ -49,17 +57,19 @@ _EITHER_ORDER: Final = re.compile(r"\s*(\d\d?)[-/ ](\d\d?)[-/ ]\d\d")
 
 
 class Time(Coercer):
-    """`formats` are `fields.time_formats`. `day_first` is what a whole file has shown, if any."""
+    """`formats` are `fields.time_formats`. `day_first` is the order that a file's dates show."""
 
     def __init__(self, formats: Sequence[str] = (), day_first: bool | None = None) -> None:
         self._patterns = [each for each in formats if "%" in each]
         for name in formats:
-            if name not in (*self._patterns, *_TICKS, "epoch_d"):
+            if name not in (*self._patterns, *_PER_SECOND, "epoch_d"):
                 raise ConfigError(
                     f'fields.time_formats has {name!r}: write a pattern such as "%d/%m/%Y", '
-                    f"or one of epoch_d, {', '.join(_TICKS)}"
+                    f"or one of epoch_d, {', '.join(_PER_SECOND)}"
                 )
-        self._ticks = next((_TICKS[name] for name in formats if name in _TICKS), None)
+        self._per_second = next(
+            (_PER_SECOND[name] for name in formats if name in _PER_SECOND), None
+        )
         self._days = "epoch_d" in formats
         stated = [each[1] == "d" for each in self._patterns if each[:2] in ("%d", "%m")]
         self.day_first = stated[0] if stated else day_first
@@ -81,7 +91,7 @@ class Time(Coercer):
             raise ValueError(f"{show(value)} is not a time") from None
 
     def _parse(self, text: str) -> datetime | float:
-        if len(text) > _LONGEST:
+        if len(text) > _LONGEST_TIME:
             raise TypeError
         for pattern in self._patterns:
             with suppress(ValueError, re.error):
@@ -134,13 +144,13 @@ class Time(Coercer):
         number = float(value)
         if self._days and abs(number) < _MAX_DAYS:
             return number * DAY
-        ticks = self._ticks or next(
-            (each for each in _TICKS.values() if number < _NEXT_UNIT * each), 1.0
+        per_second = self._per_second or next(
+            (each for each in _PER_SECOND.values() if number < _NEXT_UNIT * each), 1.0
         )
-        seconds = number / ticks
+        seconds = number / per_second
         if isinstance(value, bool | bytes) or seconds < _EARLIEST or seconds > _LATEST:
             raise TypeError
-        if seconds < _YEAR_1980 and not self._ticks:
+        if seconds < _YEAR_1980 and not self._per_second:
             serial = _SERIAL_DATES[0] < number < _SERIAL_DATES[1]
             remedy = "export a spreadsheet's serial dates as dates" if serial else "write ISO 8601"
             raise ValueError(
@@ -173,32 +183,21 @@ class Time(Coercer):
         numbers = as_floats(column)
         ends = [np.fmin.reduce(numbers), np.fmax.reduce(numbers)]
         seconds = [self._from_epoch(end) for end in ends]
-        for ticks in _TICKS.values():
-            if [end / ticks for end in ends] == seconds:
-                return numbers / ticks
+        for per_second in _PER_SECOND.values():
+            if [end / per_second for end in ends] == seconds:
+                return numbers / per_second
         raise TypeError
 
 
-class Calendar(Coercer):
-    """The hour of day (0 to 24) or the weekday (Monday is 0) of a time, in a zone."""
+def calendar(time: Time, zone: str | None, part: Callable[[datetime], float]) -> Coercer:
+    """The rule that reads some part of a time, such as its weekday, in a zone."""
+    tz = ZoneInfo(zone) if zone else UTC
 
-    def __init__(self, time: Time, kind: str, zone: str | None) -> None:
-        self._time, self._hour = time, kind == "hour"
-        self._zone = ZoneInfo(zone) if zone else UTC
+    def local(seconds: float) -> float:
+        in_range = _EARLIEST <= seconds <= _LATEST
+        return part(datetime.fromtimestamp(seconds, tz)) if in_range else nan
 
-    def one(self, value: Any) -> float:
-        return self._local(self._time.one(value))
-
-    def _quick(self, column: Column) -> Array:
-        return self._array(list(map(self._local, self._time._quick(column).tolist())))
-
-    def _local(self, seconds: float) -> float:
-        if not _EARLIEST <= seconds <= _LATEST:
-            return nan
-        local = datetime.fromtimestamp(seconds, self._zone)
-        if self._hour:
-            return local.hour + local.minute / 60 + local.second / 3600
-        return float(local.weekday())
+    return Transformed(time, local)
 
 
 def find_day_order(parts: Iterable[Mapping[str, Column]], fields: Collection[str]) -> bool | None:

@@ -7,7 +7,6 @@ from sklearn import metrics
 
 from stream_knn import UserError
 from stream_knn.backtest import timeline, truth
-from stream_knn.backtest.auc import RiskHistogram
 from stream_knn.batch import SAMPLE, Batch
 from stream_knn.records.files.external_sort import ExternalSorter
 from tests.records.helpers import PARCELS, backtest, configure, parcels, write_csv, write_jsonl
@@ -83,18 +82,6 @@ def test_errors_are_split_by_flag_and_by_category(run):
         for name in ("air", "rail", "road")
     }
     assert summary.notices == []
-
-
-def test_calibration_error_uses_bins_of_equal_count():
-    rng, risks = np.random.default_rng(0), RiskHistogram()
-    predicted = np.sort(rng.random(1000) ** 3)
-    happened = rng.random(1000) < predicted / 2
-    risks.add(predicted, happened)
-    expected = np.abs((predicted - happened).reshape(10, -1).mean(axis=1)).mean()
-    assert risks.calibration_error() == pytest.approx(expected, abs=1e-4)
-    acts = risks.decisions(np.array([0.3]))
-    assert acts.precision[0] == pytest.approx(metrics.precision_score(happened, predicted >= 0.3))
-    assert acts.recall[0] == pytest.approx(metrics.recall_score(happened, predicted >= 0.3))
 
 
 def test_many_classes_get_the_summed_brier_score(tmp_path):

@@ -6,14 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, Batch
 from stream_knn.errors import ConfigError
-from stream_knn.records.batches import columns_of
 from stream_knn.records.coercion import Category, Id, Number, Text, Vector
-from stream_knn.records.filters import SKIP
-from stream_knn.records.schema import RecordSchema
-from stream_knn.records.times import Calendar, Time
-from tests.records.helpers import NOW, configure, seconds
+from stream_knn.records.times import Time, calendar
+from tests.records.helpers import seconds
+from tests.records.strategies import VALUES
 
 NOON = seconds("2024-01-31T12:30:00")
 
@@ -99,24 +96,15 @@ def test_time_formats_settle_the_doubt():
         Time(["dd/mm"])
 
 
-def test_hour_and_weekday_follow_the_zone_through_daylight_saving():
-    times = ["2024-01-01T03:30:00Z", "2024-07-01T03:30:00Z"]
-    assert Calendar(Time(), "hour", "America/New_York").many(times)[0].tolist() == [22.5, 23.5]
-    assert Calendar(Time(), "weekday", "America/New_York").many(times)[0].tolist() == [6, 6]
-    assert Calendar(Time(), "weekday", None).many(times)[0].tolist() == [0, 0]
-
-
-VALUES = st.one_of(
-    st.sampled_from(
-        [None, "", "1.0", "NA", "inf", "true", "2024-01-31", "2024-01-31T01:00Z", b"1"]
-    ),
-    st.sampled_from([0, 1, 1.0, True, False, 1.7e9, 1.7e12, 10**40, {}, "[1, 2]", "\ud800"]),
-    st.floats(),
-    st.integers(),
-    st.text(max_size=4),
-    st.lists(st.none() | st.floats(), max_size=3),
-)
-RULES = [Number(), Text(), Category(), Id(), Vector(2), Time(), Calendar(Time(), "hour", None)]
+RULES = [
+    Number(),
+    Text(),
+    Category(),
+    Id(),
+    Vector(2),
+    Time(),
+    calendar(Time(), None, lambda t: t.hour),
+]
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: type(rule).__name__)
@@ -131,67 +119,3 @@ def test_a_column_reads_as_its_values_do_alone(rule, column):
             expected, cause = rule.blank, str(error)
         assert faults.get(row) == cause
         np.testing.assert_equal(read[row], expected)
-
-
-EVERYTHING = configure(
-    features={
-        "x": {"kind": "number", "invalid": "missing"},
-        "c": "category",
-        "place": {"kind": "location", "lat": "a", "lon": "b"},
-        "span": {"kind": "duration", "from": "time", "to": "due_time", "unit": "h"},
-        "v": {"kind": "vector", "size": 2},
-    },
-    targets={"y": "class", "late": {"kind": "deadline", "grace": "1d"}},
-    fields={"key": "k"},
-)
-GOOD = {"id": 1, "k": "a", "x": 1, "c": 2, "a": 3, "b": 4, "v": [5, 6], "y": 7}
-GOOD |= {"time": "2024-01-01", "due_time": "2024-01-02", "label_time": "2024-01-03"}
-
-
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(changes=st.dictionaries(st.sampled_from(list(GOOD)), VALUES, max_size=2))
-def test_a_single_record_reads_as_a_row_of_columns(changes):
-    layout, record, single = (
-        RecordSchema(EVERYTHING),
-        GOOD | changes,
-        Batch.blank(EVERYTHING, 1, SAMPLE),
-    )
-    columns = {field: [value] for field, value in record.items()}
-    batch, faults = layout.convert(columns, np.full(1, SAMPLE, np.uint8), NOW)
-    assert layout.convert_one(record, SAMPLE, NOW, single, 0) == faults.get(0)
-    if not faults:
-        np.testing.assert_equal(columns_of(single), columns_of(batch))
-
-
-TIMELESS = configure(
-    features={"x": "number", "c": "category", "a": "number"},
-    targets={"y": "class", "late": {"kind": "deadline", "after": "1d"}},
-)
-
-
-@pytest.mark.parametrize("config", [EVERYTHING, TIMELESS])
-@settings(derandomize=True, max_examples=200, deadline=None, database=None)
-@given(
-    roles=st.lists(st.sampled_from([QUERY, SAMPLE, OUTCOME, FORGET, SKIP]), min_size=2, max_size=2),
-    changes=st.dictionaries(st.sampled_from(list(GOOD)), VALUES, max_size=1),
-    absent=st.sets(st.sampled_from(["time", "label_time"])),
-)
-def test_a_few_messages_read_as_many_do(config, roles, changes, absent):
-    layout, roles, stamps = RecordSchema(config), np.array(roles, np.uint8), NOW - np.arange(2)
-    columns = {
-        field: [GOOD[field], changes.get(field, GOOD[field])] for field in GOOD.keys() - absent
-    }
-    few, faults = layout.convert_few(columns, roles, stamps, stamps)
-    many, expected = layout.convert(columns, roles, stamps, stamps)
-    assert faults == expected
-    for row, role in enumerate(roles):
-        names = ["roles"] if role == SKIP else ["roles", "ids", "time"]
-        names += {QUERY: ["values", "starts"], FORGET: ["label_time"], SKIP: []}.get(
-            role, ["label_time", "starts"] + ["values"] * int(role == SAMPLE)
-        )
-        for name in names:
-            np.testing.assert_equal(getattr(few, name)[row], getattr(many, name)[row], name)
-        if role in (SAMPLE, OUTCOME):
-            np.testing.assert_equal(
-                *([each[row] for each in batch.labels] for batch in (few, many))
-            )

@@ -1,4 +1,4 @@
-"""The order in which a file's events happened, as keys for `Sorter`."""
+"""The order in which a file's events happened, as keys for `ExternalSorter`."""
 
 from typing import Final
 
@@ -6,9 +6,10 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.batch import FORGET, QUERY, Batch
+from stream_knn.event_time import event_times
 
 # More than twice the rows of any file, and small enough to stay exact in a float.
-_RANK: Final = 2.0**48
+_RANK_STEP: Final = 2.0**48
 _FORGET_RANK: Final = 2
 
 
@@ -26,17 +27,17 @@ class EventOrder:
         self._deleted_at: dict[str, float] = {}
 
     def keys(self, batch: Batch, rows: Array) -> Array:
-        """Sort keys for events that come from these rows of the file, which follow the last."""
+        """Keys for events from these rows: time is the real part, and the other breaks ties."""
         asks, forgets = batch.roles == QUERY, batch.roles == FORGET
         keys = np.zeros(len(batch), np.complex128)
         keys.imag = 2 * rows + ~asks
         if self._timed and len(batch):
             dated = ~asks & ~np.isnan(batch.label_time)
-            times = np.where(dated, batch.label_time, batch.time)
+            times = event_times(batch)
             ranks = np.where(forgets, _FORGET_RANK, ~dated)
             self._place_deletes(batch.ids, forgets & np.isnan(times), times, ranks)
             keys.real = times
-            keys.imag += _RANK * ranks
+            keys.imag += _RANK_STEP * ranks
         return keys
 
     def _place_deletes(self, ids: Array, deletes: Array, times: Array, ranks: Array) -> None:

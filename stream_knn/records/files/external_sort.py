@@ -9,7 +9,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 
-Rows = list[Array]
+KeyedColumns = list[Array]
 """Columns of equal length. The first is the key: complex, sorted by real then imaginary part."""
 
 RUN_BYTES: Final = 64 << 20
@@ -22,12 +22,12 @@ _OBJECT_BYTES: Final = 64
 class ExternalSorter:
     def __init__(self, run_bytes: int = RUN_BYTES) -> None:
         self._run_bytes = run_bytes
-        self._held: list[Rows] = []
+        self._held: list[KeyedColumns] = []
         self._held_bytes = 0
         self._spill: IO[bytes] | None = None
         self._blocks: list[tuple[float, float, int, int]] = []  # first key, offset, length
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: KeyedColumns) -> None:
         if len(rows[0]):
             self._held.append(rows)
             self._held_bytes += sum(
@@ -37,7 +37,7 @@ class ExternalSorter:
         if self._held_bytes >= self._run_bytes:
             self._write_run()
 
-    def sorted(self) -> Iterator[Rows]:
+    def sorted(self) -> Iterator[KeyedColumns]:
         """Everything that was added, in parts, in order. Can be read once."""
         if self._spill is None:
             if self._held:
@@ -59,7 +59,7 @@ class ExternalSorter:
                 if len(rows[0]):
                     yield rows
 
-    def _sort_held(self) -> Rows:
+    def _sort_held(self) -> KeyedColumns:
         held, self._held, self._held_bytes = self._held, [], 0
         keys = np.concatenate([rows[0] for rows in held])
         order = np.argsort(keys, kind="stable")

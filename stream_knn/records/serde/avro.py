@@ -15,9 +15,8 @@ import msgspec
 from stream_knn.config import Config
 from stream_knn.errors import ConfigError
 from stream_knn.records.coercion import Coercer, Number, Vector
-from stream_knn.records.files.outbox import ROLES, sent_fields
-from stream_knn.records.schema import RecordSchema
-from stream_knn.records.serde.codecs import RegistryUnavailable
+from stream_knn.records.schema import TOPIC_ROLES, RecordSchema
+from stream_knn.records.serde.errors import RegistryUnavailable
 
 try:
     import fastavro
@@ -26,7 +25,7 @@ try:
 except ImportError:
     raise ConfigError('kafka.format = "avro" needs the avro extra: pip install ".[avro]"') from None
 
-_FRAME: Final = struct.Struct(">BI")
+_PREFIX: Final = struct.Struct(">BI")
 _TIMEOUT_SECONDS: Final = 5
 _CACHED_SCHEMAS: Final = 1024
 # The registry's own code for an unknown id. Any other 404 means a wrong URL, not a bad message.
@@ -37,7 +36,7 @@ _UNKNOWN_SCHEMA: Final = "its schema is not in the registry"
 _INCOMPATIBLE: Final = (409, 422)
 
 
-class _Registry:
+class _RegistryClient:
     def __init__(self, config: Config) -> None:
         registry = config.kafka.registry
         assert registry is not None
@@ -69,16 +68,16 @@ class _Registry:
 
 class AvroDecoder:
     def __init__(self, config: Config) -> None:
-        self._registry = _Registry(config)
+        self._registry = _RegistryClient(config)
         self._schema = lru_cache(_CACHED_SCHEMAS)(self._fetch)
 
     def decode(self, message: bytes) -> Any:
-        if len(message) < _FRAME.size or message[0]:
+        if len(message) < _PREFIX.size or message[0]:
             raise ValueError("it does not start with a zero byte and a schema's id")
-        if (number := _FRAME.unpack_from(message)[1]) > _LAST_SCHEMA_ID:
+        if (number := _PREFIX.unpack_from(message)[1]) > _LAST_SCHEMA_ID:
             raise ValueError(_UNKNOWN_SCHEMA)
         schema = self._schema(number)
-        body = io.BytesIO(message[_FRAME.size :])
+        body = io.BytesIO(message[_PREFIX.size :])
         try:
             record = fastavro.schemaless_reader(body, schema)
         except (EOFError, LookupError, ArithmeticError, MemoryError):
@@ -107,33 +106,33 @@ class AvroEncoder:
     """Writes for one of `[kafka.topics]`, and registers its schema as `<topic>-value`."""
 
     def __init__(self, config: Config, topic: str) -> None:
-        self._registry, self._nests = _Registry(config), topic in ROLES
+        self._registry, self._nests = _RegistryClient(config), topic in TOPIC_ROLES
         self._subject = f"{getattr(config.kafka.topics, topic)}-value"
         self._schema = _topic_schema(config, topic)
         self._parsed = fastavro.parse_schema(self._schema)
 
     @cached_property
-    def _frame(self) -> bytes:
+    def _prefix(self) -> bytes:
         with self._registry.asking() as client:
             number = client.register_schema(self._subject, Schema(json.dumps(self._schema), "AVRO"))
-        return _FRAME.pack(0, number)
+        return _PREFIX.pack(0, number)
 
     def encode(self, value: object) -> bytes:
         record = msgspec.to_builtins(value)
         message = io.BytesIO()
-        message.write(self._frame)
+        message.write(self._prefix)
         fastavro.schemaless_writer(message, self._parsed, _nest(record) if self._nests else record)
         return message.getvalue()
 
     def read_back(self, message: bytes) -> Any:
         """Decode a message that has this encoder's schema."""
-        return fastavro.schemaless_reader(io.BytesIO(message[_FRAME.size :]), self._parsed)
+        return fastavro.schemaless_reader(io.BytesIO(message[_PREFIX.size :]), self._parsed)
 
 
 def _topic_schema(config: Config, topic: str) -> Any:
-    if topic not in ROLES:
+    if topic not in TOPIC_ROLES:
         return json.loads(files("stream_knn").joinpath("schemas/prediction.avsc").read_bytes())
-    fields = sent_fields(RecordSchema(config), ROLES[topic])
+    fields = RecordSchema(config).sent_fields(TOPIC_ROLES[topic])
     row = _record_schema("Record", _nest(fields))
     if config.kafka.envelope != "debezium":
         return row

@@ -14,10 +14,6 @@ MAX_MESSAGE_BYTES: Final = 1 << 20
 UNDECODABLE: Final = (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError)
 
 
-class RegistryUnavailable(ConnectionError):
-    """The schema registry gave no answer. The messages are not at fault: repeat the call."""
-
-
 def encoder(config: Config, topic: str = "predictions") -> Callable[[object], bytes]:
     """Encodes a prediction, an error reply or a record, for one of `[kafka.topics]`."""
     if config.kafka.format == "avro":

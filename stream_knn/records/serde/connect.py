@@ -12,7 +12,7 @@ WRAPPER_FIELDS: Final = frozenset({"schema", "payload"})
 # What a schema that does not describe its value can raise.
 MISMATCH: Final = (*UNDECODABLE, LookupError, AttributeError, ArithmeticError)
 
-_EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
+_UTC_EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECONDS: Final = {
     "io.debezium.time.Date": 86_400_000_000,
     "org.apache.kafka.connect.data.Date": 86_400_000_000,
@@ -62,7 +62,7 @@ def decode_logical(value: Any, schema: dict[str, Any]) -> Any:
 
 def _moment(count: int, microseconds: float) -> datetime | str:
     try:
-        return _EPOCH + timedelta(microseconds=int(count) * microseconds)
+        return _UTC_EPOCH + timedelta(microseconds=int(count) * microseconds)
     except OverflowError:  # PostgreSQL's infinity, which matters only if the field is read.
         return "infinity"
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.batch import FORGET, OUTCOME, SAMPLE, Batch
+from stream_knn.config import Config
 from stream_knn.records.coercion import Column
 from stream_knn.records.filters import SKIP
 from stream_knn.records.serde.connect import MISMATCH, decode_logical
 
-# The operation, under the name that Debezium's own flattening gives it, and as plain `op` unless
-# the table has such a column.
+# An unwrapped row holds its operation under the name that Debezium's own flattening gives it.
+# It also holds it as plain `op`, unless the table has such a column.
 OPERATION: Final = "__op"
 ADDED_FIELDS: Final = ("op", OPERATION)
 
@@ -61,14 +62,14 @@ def wrap(row: dict[str, Any]) -> dict[str, Any]:
     return {"op": operation, "before" if operation == _DELETE else "after": row}
 
 
-def adjust_roles(roles: Array, operations: Column, keyed: bool) -> None:
+def adjust_roles(roles: Array, operations: Column, config: Config) -> None:
     """Apply what an event's operation says about the role that the filters gave its row."""
     kinds = np.fromiter(operations, object, len(roles))
     # A deleted row still shows its last status, which must not ask or teach anything again.
     roles[np.equal(kinds, np.array(None)) | ((kinds == _DELETE) & (roles != FORGET))] = SKIP
     # A row that had its outcome before the snapshot never had a query, so it must stand alone.
     # With keys it cannot, since every shard reads every outcome.
-    if not keyed:
+    if config.fields.key is None:
         roles[(kinds == _SNAPSHOT) & (roles == OUTCOME)] = SAMPLE
 
 
@@ -79,11 +80,9 @@ def clear_false_times(batch: Batch, operations: Column | None) -> None:
     did not log. The latter outlives flattening, so it is cleared with no envelope too.
     """
     forgets = (batch.roles == FORGET).nonzero()[0]
-    if not len(forgets):
-        return
-    deletes = np.array([operations is not None and operations[at] == _DELETE for at in forgets])
+    deletes = [operations is not None and operations[at] == _DELETE for at in forgets]
     for times in (batch.time, batch.label_time):
-        times[forgets[deletes | (times[forgets] == 0)]] = np.nan
+        times[forgets[np.array(deletes, bool) | (times[forgets] == 0)]] = np.nan
 
 
 def _payload(record: dict[str, Any]) -> Any:

@@ -28,10 +28,10 @@ _NOT_IN_TEXT: Final = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")  # all but
 _STRUCT: Final = re.compile(r"Struct\{(.*)\}", re.DOTALL)  # as Connect's StringConverter prints one
 _NEXT_COLUMN: Final = re.compile(r",(?=\w+=)")
 _LIKE_A_MAP: Final = re.compile(r"\s*\{[^:=]*[:=]")  # A GUID in braces is not one.
-_ID: Final = Id()
+_ID_RULE: Final = Id()
 
 
-class Named(NamedTuple):
+class KeyIds(NamedTuple):
     ids: list[str]
     """The ids to forget."""
     doubt: str | None = None
@@ -45,10 +45,10 @@ class KeyReader:
         self._format, self._field, self._decode = config.kafka.format, field, decode
         self._changes = config.kafka.envelope == "debezium"
 
-    def read(self, key: bytes | None) -> Named:
+    def read(self, key: bytes | None) -> KeyIds:
         """Raises `RegistryUnavailable` if an Avro schema cannot be fetched for now."""
         if not key:
-            return Named([], f"{self._field}: is missing, and the message has no key to give it")
+            return KeyIds([], f"{self._field}: is missing, and the message has no key to give it")
         text = _as_text(key)
         # With Debezium's envelope a key that looks encoded always is, so its text is no id.
         literal = [text] if text and len(text) <= MAX_TEXT and not self._changes else []
@@ -57,12 +57,12 @@ class KeyReader:
         except UNDECODABLE as error:
             done = "only an item with that very text as its id" if literal else "nothing"
             shown = show(key if text is None else text)
-            return Named(
+            return KeyIds(
                 literal,
                 f"{self._field}: the key {shown} gives no certain id, so {done} is forgotten: "
                 f"{str(error)[:200]}",
             )
-        return Named([id] if text == id else [*literal, id])
+        return KeyIds([id] if text == id else [*literal, id])
 
     def _decoded(self, key: bytes, text: str | None) -> Any:
         if key[0] == 0 and len(key) > _FRAME_BYTES and any(key[1:_FRAME_BYTES]):
@@ -99,7 +99,7 @@ class KeyReader:
             columns, value = list(value), lookup(value, self._field)
             if value is None:
                 raise ValueError(f"it has no {self._field!r} among its columns {show(columns)}")
-        id: str | None = _ID.one(value)
+        id: str | None = _ID_RULE.one(value)
         if id is None:
             raise ValueError("it is empty")
         return id

@@ -10,7 +10,8 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 
 from stream_knn import Model
 from stream_knn.records.files.outbox import Outbox
-from stream_knn.records.messages import RegistryUnavailable, decoder, encoder
+from stream_knn.records.serde.codecs import decoder, encoder
+from stream_knn.records.serde.errors import RegistryUnavailable
 from tests.records.helpers import PLAIN, configure, read, write_csv
 from tests.records.registry import Registry
 
