@@ -16,14 +16,13 @@ from stream_knn.prediction import Prediction, Predictions
 from stream_knn.records.batches import is_blank, name_unnamed
 from stream_knn.records.conversion import RowWriter
 from stream_knn.records.filters import SKIP
-from stream_knn.records.paths import lookup
+from stream_knn.records.paths import Record, lookup
 from stream_knn.records.schema import ALL_ROLES, RecordSchema
 from stream_knn.records.tables import table_batch
 from stream_knn.state.snapshot import read_snapshot, write_snapshot
 from stream_knn.warm_up import COMPILING, warm_up
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
-Record = Mapping[str, Any]
 
 # A call to the engine costs far more than a row in it, so learned rows wait for the next query.
 _WAITING_ROWS: Final = 64
@@ -45,8 +44,9 @@ class Model:
         self._writers = {role: RowWriter(self._schema, role) for role in ALL_ROLES}
         self._unnamed, self._asked = unnamed, asked  # Samples and queries given an id here.
         self._buffer, self._waiting = Batch.blank(self.config, _WAITING_ROWS, SAMPLE), 0
+        # For each number of waiting rows, a view of the buffer's start.
         self._heads = [self._buffer.take(slice(rows)) for rows in range(_WAITING_ROWS + 1)]
-        # The engine limits classes and keys, so a new one goes to it at once, for its verdict.
+        # The engine may refuse a new class or key, so a sample that brings one does not wait.
         limited = [self._buffer.keys, *self._buffer.labels]
         self._limited = [each for each in limited if each is not None and each.dtype == object]
         self._accepted: set[tuple[str | None, ...]] = set()
@@ -75,11 +75,11 @@ class Model:
     def learn_one(self, record: Record) -> None:
         """Learn a sample or, with the join on and no features given, a query's outcome."""
         row = self._put(record, OUTCOME if self._joins and self._is_outcome(record) else SAMPLE)
-        if self._buffer.ids[row] is None:
-            self._buffer.ids[row] = self._name_sample()
-        self._waiting = row + 1
-        if (names := tuple([column[row] for column in self._limited])) not in self._accepted:
-            self._flush(own=row)
+        names: tuple[str | None, ...] = ()
+        for column in self._limited:
+            names += (column[row],)
+        if names not in self._accepted:
+            self._flush(row)
             if len(self._accepted) == _MAX_ACCEPTED:
                 self._accepted.clear()
             self._accepted.add(names)
@@ -90,10 +90,7 @@ class Model:
         """Answer a query. With the join on, one that has an id is held for its outcome."""
         unjoinable = self._joins and lookup(record, self._id_field) is None
         row = self._put(record, ASK if unjoinable else QUERY)
-        if self._buffer.ids[row] is None:
-            self._buffer.ids[row] = self._name_query()
-        self._waiting = row + 1
-        return self._flush(own=row).to_list()[0]
+        return self._flush(row).to_list()[0]
 
     def learn_many(self, table: Any) -> None:
         """Learn a table's rows in order, as `learn_one` would. Those with no target are skipped."""
@@ -111,7 +108,7 @@ class Model:
 
     def forget(self, id: str | int) -> None:
         """Take an item out of the window and out of the join. An unknown id does nothing."""
-        self._waiting = self._put({self._id_field: id}, FORGET) + 1
+        self._put({self._id_field: id}, FORGET)
         self._flush()
         self._accepted.clear()
 
@@ -137,12 +134,15 @@ class Model:
         return all(lookup(record, field) is None for field in self._schema.feature_fields)
 
     def _put(self, record: Record, role: int) -> int:
-        """Check a record and write it into the next free row of the buffer."""
+        """Check a record and write it into the next free row of the buffer, which is returned."""
         if not isinstance(record, (dict, Mapping)):
             raise RecordError(f"expected a dict of fields, got {type(record).__name__}")
         row = self._waiting
         if cause := self._writers[role].write(record, time.time(), self._buffer, row):
             raise RecordError(cause)
+        if (ids := self._buffer.ids)[row] is None:
+            ids[row] = self._name_query() if role <= ASK else self._name_sample()
+        self._waiting = row + 1
         return row
 
     def _flush(self, own: int | None = None) -> Predictions:

@@ -1,18 +1,16 @@
-"""Says in plain words what a backtest's figures do and do not show."""
+"""The notes that say what a backtest's figures do and do not show."""
 
 from collections.abc import Iterator
 from typing import Final
 
-from stream_knn.backtest.summary import Scores, TargetSummary
+from stream_knn.backtest.summary import TargetSummary
 from stream_knn.backtest.timeline import Timeline
 from stream_knn.engine import Engine
 
 # With fewer scored predictions, an accuracy is uncertain by several points.
-_FEW: Final = 200
-# A smaller gain over a baseline is not worth running a service for.
-_SLIGHT: Final = 0.02
-# A lead in AUC from which a ranking can be of use even with probabilities that are not.
-_USEFUL_RANKING: Final = 0.05
+_FEW_SCORED: Final = 200
+# Fewer lost labels than this share of the queries are not worth a notice.
+_NOTABLE_SHARE: Final = 0.02
 
 
 def notices(timeline: Timeline, targets: dict[str, TargetSummary], engine: Engine) -> list[str]:
@@ -21,7 +19,7 @@ def notices(timeline: Timeline, targets: dict[str, TargetSummary], engine: Engin
 
 
 def _on_settings(timeline: Timeline, engine: Engine) -> Iterator[str]:
-    stats, many = engine.stats(), _SLIGHT * timeline.queries
+    stats, many = engine.stats(), _NOTABLE_SHARE * timeline.queries
     if min(stats.expired, stats.unmatched + stats.early) > many:
         yield (
             f"{stats.expired:,} queries expired, and outcomes came that found none. If outcomes "
@@ -66,37 +64,10 @@ def _on_scores(
     for name, target in targets.items():
         if not target.scored:
             yield f"{name}: nothing was scored, because no query after the warm-up has an outcome."
-        elif target.scored < _FEW:
+        elif target.scored < _FEW_SCORED:
             yield f"{name}: only {target.scored:,} predictions were scored; figures are rough."
         if target.kind == "deadline" and overdue and timeline.labels < timeline.queries:
             yield (
                 f"{name}: items that never got an outcome are learned as late once overdue, but "
                 "are not scored, so the predicted risk may exceed the observed rate."
             )
-
-
-def loss(scores: Scores) -> float | None:
-    """The score that a verdict rests on; lower is better."""
-    return scores.mae if scores.brier is None else scores.brier
-
-
-def verdict(target: TargetSummary) -> str:
-    """Whether the model beats the better baseline, in a sentence."""
-    losses = {
-        name: value for name, each in target.baselines.items() if (value := loss(each)) is not None
-    }
-    if (own := loss(target.model)) is None or not losses:
-        return "Nothing was scored."
-    best = min(losses, key=losses.__getitem__)
-    measure, peer = "MAE" if target.model.brier is None else "Brier score", best.replace("_", " ")
-    if own >= losses[best]:
-        ranks = (target.model.auc or 0) > _USEFUL_RANKING + max(
-            each.auc or 1 for each in target.baselines.values()
-        )
-        aside = ", though it ranks items better (AUC)" * ranks
-        return f"The model does not beat the {peer} on {measure}{aside}."
-    gain = 1 - own / losses[best]
-    hedge = "only " if gain < _SLIGHT else ""
-    return (
-        f"The model's {measure} is {hedge}{gain:.1%} below that of the better baseline, the {peer}."
-    )

@@ -11,7 +11,7 @@ import numpy as np
 from stream_knn.backtest.notices import notices
 from stream_knn.backtest.scoreboard import Scoreboard
 from stream_knn.backtest.summary import BacktestSummary, DriftSummary, JoinSummary
-from stream_knn.backtest.timeline import ReplayBatch, Timeline
+from stream_knn.backtest.timeline import Timeline
 from stream_knn.config import Config
 from stream_knn.engine import Engine
 from stream_knn.prediction import LEARNED, Predictions
@@ -23,7 +23,7 @@ MAX_DRIFT_LISTED: Final = 200
 _EXAMPLE_POOL: Final = 200
 
 Progress = Callable[[str, int, int | None], None]
-"""Is told the stage, how much of it is done, and its total if that is known."""
+"""A callback that is told the stage, how much of it is done, and its total if that is known."""
 
 
 @dataclass
@@ -48,10 +48,10 @@ def replay(
     unscored = int(timeline.queries * warm_up)
     engine, board = Engine(config), Scoreboard(config, timeline, unscored)
     drift: list[DriftSummary] = []
-    latest, refused = None, _Refusals(timeline)
+    latest = None
     for events in timeline:
         predictions = engine.process(events.batch)
-        refused.note(events, predictions)
+        timeline.reject(events, predictions.refused)
         drift += _drift(engine, predictions, board.answered)[: MAX_DRIFT_LISTED - len(drift)]
         board.add(events, predictions)
         if latest is None or len(predictions) >= min(len(latest), _EXAMPLE_POOL):
@@ -60,21 +60,6 @@ def replay(
             on_predictions(predictions)
         on_progress("Replaying", board.answered, timeline.queries)
     return Backtest(_summarize(engine, timeline, board, unscored, drift), engine, board, latest)
-
-
-class _Refusals:
-    """Counts rows past the engine's limit on classes or keys among the rejected ones, once each."""
-
-    def __init__(self, timeline: Timeline) -> None:
-        self._reader = timeline.reader
-        self._rows: set[int] = set()
-
-    def note(self, events: ReplayBatch, predictions: Predictions) -> None:
-        for position, cause in predictions.refused:
-            if (row := int(events.rows[position])) not in self._rows:
-                self._rows.add(row)
-                self._reader.rejections.add(row, cause)
-        self._reader.rejections.check(self._reader.path, self._reader.rows)
 
 
 def _drift(engine: Engine, predictions: Predictions, answered: int) -> list[DriftSummary]:

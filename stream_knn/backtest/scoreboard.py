@@ -1,19 +1,12 @@
 """Adds up the scores of a backtest: in all, over time, by flag and by category."""
 
+from collections.abc import Collection
 from typing import Final
 
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.backtest.scorers import (
-    ERROR,
-    MEASURES,
-    PREDICTORS,
-    SCORED,
-    SQUARE,
-    ClassScorer,
-    NumberScorer,
-)
+from stream_knn.backtest.scorers import MEASURE_ROWS, ClassScorer, Measures, NumberScorer
 from stream_knn.backtest.summary import CategorySummary, Scores, Slice, TargetSummary
 from stream_knn.backtest.timeline import CategoryValues, ReplayBatch, Timeline
 from stream_knn.batch import OUTCOME, SAMPLE
@@ -24,27 +17,26 @@ from stream_knn.prediction import Predictions
 MAX_PERIODS: Final = 50
 _PERIOD_QUERIES: Final = 50
 _SHORT_RUN: Final = 16  # Shorter runs are quicker to add up query by query.
-# The rows of a tally: queries, flagged queries, then `MEASURES` for each target.
-QUERIES, FLAGGED, _TARGETS = range(3)
 
 
 class Tally:
     """Sums of measures for each group of queries."""
 
-    def __init__(self, groups: int, targets: int) -> None:
-        self.sums = np.zeros((_TARGETS + targets * MEASURES, groups))
+    def __init__(self, groups: int, targets: Collection[str]) -> None:
+        self._sums = np.zeros((2 + len(targets) * MEASURE_ROWS, groups))
+        self.queries, self.flagged = self._sums[:2]
+        tables = np.split(self._sums[2:], len(targets))
+        self.targets = dict(zip(targets, map(Measures, tables), strict=True))
 
     def add(self, groups: Array, measures: Array) -> None:
+        """`measures` stacks a row of ones, the low-support flags, and each target's table."""
         if len(groups):  # Periods and flags come in long runs, which are quick to sum.
             starts = np.flatnonzero(np.concatenate([[True], groups[1:] != groups[:-1]]))
             if len(starts) < len(groups) // _SHORT_RUN:
                 groups, measures = groups[starts], np.add.reduceat(measures, starts, axis=1)
         groups = groups.astype(np.intp)
-        for sums, measure in zip(self.sums, measures, strict=True):
+        for sums, measure in zip(self._sums, measures, strict=True):
             sums += np.bincount(groups, measure, len(sums))
-
-    def of_target(self, position: int) -> Array:
-        return self.sums[_TARGETS + position * MEASURES :][:MEASURES]
 
 
 class Scoreboard:
@@ -58,11 +50,11 @@ class Scoreboard:
             )
         }
         periods = min(MAX_PERIODS, max(self._total // _PERIOD_QUERIES, 1))
-        self.periods = Tally(periods, len(self.scorers))
+        self.periods = Tally(periods, self.scorers)
         self.period_starts = np.full(periods, np.nan)
-        self._flags = Tally(2, len(self.scorers))
+        self._flags = Tally(2, self.scorers)
         self._categories = {
-            name: (category, Tally(len(category.values) + 2, len(self.scorers)))
+            name: (category, Tally(len(category.values) + 2, self.scorers))
             for name, category in timeline.categories.items()
         }
 
@@ -87,23 +79,19 @@ class Scoreboard:
         self.answered += len(asked)
 
     def low_support_rate(self) -> float | None:
-        return _mean(*self._flags.sums[[FLAGGED, QUERIES]].sum(axis=1))
+        return _mean(self._flags.flagged.sum(), self._flags.queries.sum())
 
     def targets(self) -> dict[str, TargetSummary]:
         summaries = {}
-        for position, (name, scorer) in enumerate(self.scorers.items()):
-            by_flag = self._flags.of_target(position)
-            sums = by_flag.sum(axis=1).tolist()
-            count = sums[SCORED]
+        for name, scorer in self.scorers.items():
+            sums = self._flags.targets[name]
+            count = float(sums.scored.sum())
+            totals = zip(sums.errors.sum(1).tolist(), sums.squares.sum(1).tolist(), strict=True)
             model, *baselines = (
-                scorer.scores(at, sums[ERROR + at] / count, sums[SQUARE + at] / count)
-                if count
-                else Scores()
-                for at in range(PREDICTORS)
+                scorer.scores(at, error / count, square / count) if count else Scores()
+                for at, (error, square) in enumerate(totals)
             )
-            unflagged, flagged = (
-                Slice(int(each[SCORED]), _mean(each[ERROR], each[SCORED])) for each in by_flag.T
-            )
+            unflagged, flagged = (Slice(int(sums.scored[at]), _error(sums, at)) for at in (0, 1))
             summaries[name] = TargetSummary(
                 kind=self._config.targets[name].kind,
                 scored=int(count),
@@ -120,26 +108,29 @@ class Scoreboard:
         summaries: dict[str, list[CategorySummary]] = {}
         for name, (category, tally) in self._categories.items():
             values = [category.values[code] for code in sorted(category.values)]
-            targets = {each: tally.of_target(at) for at, each in enumerate(self.scorers)}
             rows = [
                 CategorySummary(
                     value,
                     int(queries),
-                    float(tally.sums[FLAGGED, at] / queries),
-                    {each: _mean(s[ERROR, at], s[SCORED, at]) for each, s in targets.items()},
+                    float(tally.flagged[at] / queries),
+                    {target: _error(sums, at) for target, sums in tally.targets.items()},
                 )
                 for at, value in enumerate([*values, "(other)", "(missing)"])
-                if (queries := tally.sums[QUERIES, at])
+                if (queries := tally.queries[at])
             ]
             summaries[name] = sorted(rows, key=lambda row: (-row.queries, row.value))
         return summaries
 
 
 def _groups(category: CategoryValues, codes: Array) -> Array:
-    """The position of each code among the known ones, which other and missing values follow."""
+    """Each code's position among the known ones. Two more groups hold other and missing values."""
     known = np.array([*sorted(category.values), np.inf])
     positions = np.searchsorted(known, codes).clip(max=len(known) - 1)
     return np.where(known[positions] == codes, positions, len(known) - 1 + np.isnan(codes))
+
+
+def _error(sums: Measures, group: int) -> float | None:
+    return _mean(sums.errors[0, group], sums.scored[group])
 
 
 def _mean(total: float, count: float) -> float | None:

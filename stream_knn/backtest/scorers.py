@@ -11,13 +11,19 @@ from stream_knn.backtest.summary import Scores
 from stream_knn.config import Target
 from stream_knn.prediction import TargetColumns
 
-# What is measured of each query: whether it is scored, then for the model and each baseline its
-# error (wrong, or absolute) and its square error (the Brier score, for classes).
-SCORED: Final = 0
-PREDICTORS: Final = 3
-ERROR: Final = 1
-SQUARE: Final = ERROR + PREDICTORS
-MEASURES: Final = SQUARE + PREDICTORS
+_PREDICTORS: Final = 3  # the model, then two baselines
+MEASURE_ROWS: Final = 1 + 2 * _PREDICTORS
+
+
+class Measures:
+    """Names the rows of a [MEASURE_ROWS, n] table, which has a column for each query or group.
+
+    `errors` (wrong, or absolute) and `squares` (Brier, or squared) have a row for each predictor.
+    """
+
+    def __init__(self, table: Array) -> None:
+        self.scored = table[0]
+        self.errors, self.squares = table[1 : 1 + _PREDICTORS], table[1 + _PREDICTORS :]
 
 
 class ClassScorer:
@@ -29,46 +35,40 @@ class ClassScorer:
         self.positive: str | None = None
         if len(classes) == 2:
             self.positive = target.positive_among(classes) or max(classes)
-        self.risks = [RiskHistogram() for _ in range(PREDICTORS)]
+        self.risks = [RiskHistogram() for _ in range(_PREDICTORS)]
         self._predicted, self._queries = 0.0, 0
 
     def measure(
         self, answers: TargetColumns, truth: Array, labels: Array, seen: Array, start: int
     ) -> Array:
-        """[MEASURES, n] for a batch's queries, of which those from `start` on count in the totals.
+        """The table of `Measures` for a batch's queries. The totals count those from `start` on.
 
         `labels` are those that the batch brings, and `seen` how many came before each query.
         """
         one_hot = (labels[:, None] == np.arange(self._width)).astype(np.float64)
         running, last = self._baselines.advance(one_hot, seen)
-        model, choice = self._read(answers)
+        choice, model = answers.among(list(self._classes) or [""])
+        model[np.isnan(answers.value)] = np.nan
         scored = ~np.isnan(truth)
         actual, each = np.where(scored, truth, 0).astype(np.intp), np.arange(len(truth))
         counted = np.flatnonzero(scored[start:]) + start
-        measures = np.empty((MEASURES, len(truth)))
-        measures[SCORED] = 1
+        measures = Measures(table := np.ones((MEASURE_ROWS, len(truth))))
         for at, shares in enumerate((model, running, last)):
-            silent = np.isnan(shares[:, 0])  # With nothing to go on: no answer, and even odds.
+            silent = np.isnan(shares[:, 0])  # No answer counts as wrong, and as even odds.
             shares[silent] = 1 / self._width
-            measures[ERROR + at] = silent | ((shares.argmax(axis=1) if at else choice) != actual)
+            measures.errors[at] = silent | ((shares.argmax(axis=1) if at else choice) != actual)
             if self.positive is None:
                 squares = np.einsum("ij,ij->i", shares, shares)
-                measures[SQUARE + at] = squares - 2 * shares[each, actual] + 1
+                measures.squares[at] = squares - 2 * shares[each, actual] + 1
             else:
                 position = self._classes[self.positive]
                 risk, happened = shares[:, position], actual == position
-                measures[SQUARE + at] = (risk - happened) ** 2
+                measures.squares[at] = (risk - happened) ** 2
                 self.risks[at].add(risk[counted], happened[counted])
         if self.positive is not None:
             self._predicted += model[start:, self._classes[self.positive]].sum()
             self._queries += len(model[start:])
-        return measures * scored
-
-    def _read(self, answers: TargetColumns) -> tuple[Array, Array]:
-        """The model's probabilities and answers, with classes in the file's order."""
-        choices, shares = answers.among(list(self._classes) or [""])
-        shares[np.isnan(answers.value)] = np.nan
-        return shares, choices
+        return table * scored
 
     def scores(self, predictor: int, error: float, square: float) -> Scores:
         return Scores(accuracy=1 - error, auc=self.risks[predictor].auc(), brier=square)

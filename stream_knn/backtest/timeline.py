@@ -7,8 +7,8 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.backtest.truth import Matcher, Truth
-from stream_knn.batch import OUTCOME, QUERY, SAMPLE, Batch
+from stream_knn.backtest.truth import OutcomeMatcher, Truth
+from stream_knn.batch import OUTCOME, QUERY, SAMPLE, Batch, Rejection
 from stream_knn.config import Config
 from stream_knn.records.batches import batch_of, columns_of, has_label
 from stream_knn.records.coercion import CategoryText
@@ -20,7 +20,7 @@ from stream_knn.records.filters import ITEM
 # Large enough to hide the cost of a call, and small enough for a lively progress bar.
 BATCH_EVENTS: Final = 8192
 # The values of a category feature that are scored apart. The rest are scored together.
-MAX_VALUES: Final = 500
+_MAX_CATEGORY_VALUES: Final = 500
 
 
 class ReplayBatch(NamedTuple):
@@ -34,7 +34,6 @@ class ReplayBatch(NamedTuple):
 class CategoryValues(NamedTuple):
     column: int
     field: str
-    words: CategoryText
     values: dict[float, str]
     """The text behind each code."""
 
@@ -44,11 +43,15 @@ class Timeline:
 
     def __init__(self, config: Config, path: Path, on_read: Callable[[int], None]) -> None:
         self.reader, self.truth = FileReader(config, path), Truth(config)
-        self.categories = _categories(config)
+        self.categories, column = dict[str, CategoryValues](), 0
+        for name, feature in config.features.items():
+            if feature.geometry == "category":
+                self.categories[name] = CategoryValues(column, feature.field or name, {})
+            column += feature.width
         self.queries = self.labels = self.early_labels = 0
         self._label_role = OUTCOME if config.joins else SAMPLE
-        self._sorter = ExternalSorter()
-        matcher = None if self.reader.itemized else Matcher(self.truth)
+        self._sorter, self._refused = ExternalSorter(), set[int]()
+        matcher = None if self.reader.itemized else OutcomeMatcher(self.truth)
         order = EventOrder(self.reader.timed)
         for part in self.reader:
             self._note_categories(part)
@@ -57,7 +60,7 @@ class Timeline:
             if matcher is None:
                 self._sorter.add([keys, rows, truth, *columns_of(batch)])
             else:
-                matcher.add(keys, rows, columns_of(batch))
+                matcher.add(keys, rows, batch)
             on_read(self.reader.rows)
         for matched in matcher.matched() if matcher else ():
             self._sorter.add(matched)
@@ -68,8 +71,16 @@ class Timeline:
                 rows, truth, *columns = (each[start : start + BATCH_EVENTS] for each in part)
                 yield ReplayBatch(batch_of(columns), rows, truth)
 
+    def reject(self, events: ReplayBatch, refused: list[Rejection]) -> None:
+        """Count the rows that the engine refused among the rejected ones, once each."""
+        for position, cause in refused:
+            if (row := int(events.rows[position])) not in self._refused:
+                self._refused.add(row)
+                self.reader.rejections.add(row, cause)
+        self.reader.rejections.check(self.reader.path, self.reader.rows)
+
     def _events(self, part: FileBatch) -> ReplayBatch:
-        """Each item as a query and, if it has one, an outcome."""
+        """Split each item into its query and, if it has a label, its outcome."""
         batch, truth = part.batch, self.truth.of(part.batch)
         items = batch.roles == ITEM
         answered = items & has_label(batch)
@@ -86,20 +97,11 @@ class Timeline:
         return ReplayBatch(events, part.rows[source], truth[source])
 
     def _note_categories(self, part: FileBatch) -> None:
-        for column, field, words, values in self.categories.values():
+        for column, field, values in self.categories.values():
             codes, first = np.unique(part.batch.values[:, column], return_index=True)
             for at in np.argsort(first).tolist():
-                if len(values) == MAX_VALUES:
+                if len(values) == _MAX_CATEGORY_VALUES:
                     break
                 if codes[at] not in values and not np.isnan(codes[at]):
                     cell = part.chunk.columns[field][part.positions[first[at]]]
-                    values[float(codes[at])] = words.one(cell)
-
-
-def _categories(config: Config) -> dict[str, CategoryValues]:
-    categories, column = {}, 0
-    for name, feature in config.features.items():
-        if feature.geometry == "category":
-            categories[name] = CategoryValues(column, feature.field or name, CategoryText(), {})
-        column += feature.width
-    return categories
+                    values[float(codes[at])] = CategoryText().one(cell)

@@ -9,11 +9,11 @@ from stream_knn.arrays import Array
 from stream_knn.batch import FORGET, QUERY, Batch, category_code
 from stream_knn.config import Config
 from stream_knn.engine.labels import resolve_labels, target_units
-from stream_knn.records.batches import batch_of
+from stream_knn.records.batches import batch_of, columns_of
 from stream_knn.records.files.external_sort import ExternalSorter, KeyedColumns
 
 # More than a model holds at once. Items of any further class are not scored.
-MAX_CLASSES: Final = 1024
+_MAX_SCORED_CLASSES: Final = 1024
 
 
 class Truth:
@@ -35,12 +35,12 @@ class Truth:
 
     def _positions(self, labels: list[str | None], classes: dict[str, int]) -> Array:
         for label in dict.fromkeys(labels):
-            if label is not None and len(classes) < MAX_CLASSES:
+            if label is not None and len(classes) < _MAX_SCORED_CLASSES:
                 classes.setdefault(label, len(classes))
         return np.fromiter(map(classes.get, labels), np.float64, len(labels))  # type: ignore[arg-type]
 
 
-class Matcher:
+class OutcomeMatcher:
     """Gives each query the truth from its id's outcomes, in a file where those are other rows.
 
     Events are sorted by id, so that no more than a few items are in memory at once.
@@ -49,9 +49,9 @@ class Matcher:
     def __init__(self, truth: Truth) -> None:
         self._truth, self._sorter = truth, ExternalSorter()
 
-    def add(self, keys: Array, rows: Array, columns: KeyedColumns) -> None:
-        codes = np.fromiter(map(category_code, batch_of(columns).ids), np.float64, len(keys))
-        self._sorter.add([codes + 1j * rows, keys, rows, *columns])
+    def add(self, keys: Array, rows: Array, batch: Batch) -> None:
+        codes = np.fromiter(map(category_code, batch.ids), np.float64, len(keys))
+        self._sorter.add([codes + 1j * rows, keys, rows, *columns_of(batch)])
 
     def matched(self) -> Iterator[KeyedColumns]:
         """The events as keys, rows, truth and a batch's columns."""
@@ -59,7 +59,8 @@ class Matcher:
         for part in self._sorter.sorted():
             if held:
                 part = [np.concatenate(pair) for pair in zip(held, part, strict=True)]
-            last_item = np.searchsorted(part[0].real, part[0][-1].real)
+            codes = part[0].real  # The last item may go on in the next part.
+            last_item = np.searchsorted(codes, codes[-1])
             held = [column[last_item:] for column in part]
             if last_item:
                 yield self._match([column[:last_item] for column in part])
@@ -67,7 +68,8 @@ class Matcher:
             yield self._match(held)
 
     def _match(self, part: KeyedColumns) -> KeyedColumns:
-        order = np.lexsort((part[1].imag, part[1].real, part[0].real))
+        codes, keys, *_ = part
+        order = np.lexsort((keys.imag, keys.real, codes.real))
         codes, keys, rows, *columns = (column[order] for column in part)
         batch, item = batch_of(columns), np.unique(codes.real, return_inverse=True)[1]
         asks = batch.roles == QUERY

@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-_COMMANDS: list[Any] = [*online.COMMANDS, *offline.COMMANDS]
+_COMMANDS: list[Any] = [*online.COMMANDS, offline.init, offline.replay, offline.condense]
 for command in _COMMANDS:
     app.command()(command)
 

@@ -140,6 +140,3 @@ def _prediction_writer(path: Path | None) -> Iterator[Callable[["Predictions"], 
         # Opened only once there is something to write, so that a bad input destroys nothing.
         file = cache(lambda: stack.enter_context(path.open("wb")))
         yield lambda predictions: file().write(encode(predictions.to_list()))
-
-
-COMMANDS = [init, replay, condense]

@@ -11,12 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from stream_knn.backtest import replay
-from stream_knn.backtest.notices import verdict
 from stream_knn.backtest.report import text
 from stream_knn.backtest.summary import BacktestSummary
 from stream_knn.cli.logs import printable
 
-_VALUES_SHOWN: Final = 8
+_VALUES_ON_TERMINAL: Final = 8
 
 
 @contextmanager
@@ -46,13 +45,13 @@ def print_summary(summary: BacktestSummary) -> None:
 
     say(text.overview(summary))
     for name, target in summary.targets.items():
-        say(["", f"{name}: {verdict(target)}"], "bold")
+        say(["", f"{name}: {text.verdict(target)}"], "bold")
         if target.scored:
             console.print(_table(text.score_table(target)))
             say(text.details(target))
     for feature in summary.categories:
         say([""])
-        console.print(_table(text.category_table(summary, feature, _VALUES_SHOWN)))
+        console.print(_table(text.category_table(summary, feature, _VALUES_ON_TERMINAL)))
     for notice in summary.notices:
         say(["", f"Note: {notice}"], "yellow")
 

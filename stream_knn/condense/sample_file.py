@@ -30,7 +30,7 @@ def condense_file(config: Config, path: Path, out: Path) -> Condensed:
     batches, numbers = zip(*((part.batch, part.rows) for part in reader), strict=True)
     events, rows = Batch.concatenate(batches), np.concatenate(numbers)
     order = np.argsort(EventOrder(reader.timed).keys(events, rows), kind="stable")
-    # Only an id's last word stands: a correction replaces a sample, and a forget removes it.
+    # Only an id's last event counts: a correction replaces a sample, and a forget removes it.
     last = np.fromiter(dict(zip(events.ids[order], range(len(order)), strict=True)).values(), int)
     standing = order[np.sort(last)]
     standing = standing[events.roles[standing] != FORGET]

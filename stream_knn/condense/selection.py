@@ -1,4 +1,4 @@
-"""Chooses the samples worth keeping.
+"""Chooses the samples worth keeping, by Wilson's editing and then Hart's condensing.
 
 Editing drops those that their neighbors contradict. Condensing then drops those that the samples
 kept so far already predict. Both go by the first target, and use the engine's own distance.
@@ -7,24 +7,25 @@ kept so far already predict. Both go by the first target, and use the engine's o
 import numpy as np
 
 from stream_knn.arrays import Array
+from stream_knn.backtest.truth import Truth
 from stream_knn.batch import ASK, SAMPLE, Batch
 from stream_knn.config import Config, load_config
 from stream_knn.engine import Engine
-from stream_knn.engine.labels import resolve_labels, target_units
 from stream_knn.prediction import TOO_FEW, Predictions
 
-EDITING_K = 9
+# The neighbors that judge a sample: enough to outvote a few wrong labels among them.
+_EDITING_K = 9
 # A class is contradicted when another gets over this many times its vote.
-OUTVOTED = 1.5
+_OUTVOTED = 1.5
 # A number is contradicted when it is this many median errors from its neighbors' mean.
-OUTLYING = 6.0
+_OUTLYING = 6.0
 # A sample adds nothing when its class gets this share of the vote without it.
-SURE = 0.9
+_SURE = 0.9
 # Each step of condensing weighs this share more samples, against those kept before the step.
-STEP = 0.02
+_GROWTH = 0.02
 # The adaptive model learns its weights and its support from the samples, which those near a class
 # boundary alone would mislead. So one in this many of all the others stays too.
-SPARED = 7
+_SPARED = 7
 _ASKED_AT_ONCE = 65_536
 
 
@@ -34,7 +35,7 @@ def select(config: Config, samples: Batch) -> Array:
     plain = _timeless(samples)
     if config.model.adaptive:
         config = _with_learned_weights(config, plain)
-    whole = Engine(_textbook(config, len(samples), EDITING_K))
+    whole = Engine(_textbook(config, len(samples), _EDITING_K))
     whole.process(plain)
     # A sample is never its own neighbor, so this judges each by the others.
     starts = range(0, len(plain), _ASKED_AT_ONCE)
@@ -46,21 +47,20 @@ def select(config: Config, samples: Batch) -> Array:
     ]
     doubt = np.concatenate([np.empty(0), *judged])
     usual = 0.0 if target.is_class or np.isnan(doubt).all() else float(np.nanmedian(doubt))
-    edited = doubt <= (OUTVOTED if target.is_class else OUTLYING * usual)
-    tolerance = (1 - SURE) / SURE if target.is_class else 2 * usual
+    edited = doubt <= (_OUTVOTED if target.is_class else _OUTLYING * usual)
+    tolerance = (1 - _SURE) / _SURE if target.is_class else 2 * usual
 
     kept = [np.flatnonzero(np.isnan(doubt))]
     order = np.random.default_rng(0).permutation(np.flatnonzero(edited))
     if config.model.adaptive:
-        kept.append(order[::SPARED])
-    k = EDITING_K if config.model.adaptive else config.model.listed
+        kept.append(order[::_SPARED])
+    k = _EDITING_K if config.model.adaptive else config.model.listed
     store, at = Engine(_textbook(config, len(samples), k)), 0
     while at < len(order):
-        rows = order[at : at + 1 + min(int(STEP * at), _ASKED_AT_ONCE)]
+        rows = order[at : at + 1 + min(int(_GROWTH * at), _ASKED_AT_ONCE)]
         answers = store.process(_asked(plain.take(rows)))
-        needed = ~(_judge(answers, name, truths[rows]) <= tolerance) | answers.flags[
-            :, TOO_FEW
-        ].astype(bool)
+        too_few = answers.flags[:, TOO_FEW].astype(bool)
+        needed = too_few | ~(_judge(answers, name, truths[rows]) <= tolerance)
         kept.append(rows[needed])
         store.process(plain.take(kept[-1]))
         at += len(rows)
@@ -104,11 +104,10 @@ def _truths(config: Config, samples: Batch) -> Array:
     target = next(iter(config.targets.values()))
     if target.kind == "class":
         return samples.labels[0]
-    labels = samples.labels[0].reshape(-1, 1).copy()
-    resolve_labels(target_units(config)[:1], samples.starts[:, :1].copy(), labels)
+    labels = Truth(config).of(samples)[:, 0]
     if target.is_class:
-        return np.array(["0", "1", None], object).take(np.fmin(labels[:, 0], 2).astype(int))
-    return labels[:, 0]
+        return np.array(["0", "1", None], object).take(np.fmin(labels, 2).astype(int))
+    return labels
 
 
 def _judge(answers: Predictions, name: str, truths: Array) -> Array:

@@ -24,17 +24,17 @@ _NEARLY_ALL: Final = 0.97
 def pick_fields(columns: list[Profile]) -> dict[str, Profile]:
     """The columns for `id`, `time`, `label_time` and `due_time`, where there are any."""
     named = {fold(column.name): column for column in columns}
-    times = [column for column in columns if column.kind == "time"]
-    past = [column for column in times if _share(column.known < time.time() + MAX_AHEAD)]
+    times = [column for column in columns if column.content == "time"]
+    past = [column for column in times if _nearly_all(column.known < time.time() + MAX_AHEAD)]
     picked: dict[str, Profile] = {}
 
-    def pick(role: str, allowed: list[Profile], best_first: Iterable[Profile]) -> None:
+    def pick(key: str, allowed: list[Profile], best_first: Iterable[Profile]) -> None:
         taken = [each.name for each in picked.values()]
-        default = [each for each in allowed if each is named.get(role)]
+        default = [each for each in allowed if each is named.get(key)]
         if found := [each for each in (*default, *best_first) if each.name not in taken]:
-            picked[role] = found[0]
+            picked[key] = found[0]
 
-    keys = [each for each in columns if each.unique and (each.kind == "text" or each.whole)]
+    keys = [each for each in columns if each.unique and (each.content == "text" or each.whole)]
     pick("id", keys, (each for each in keys if ID_NAME.search(each.words)))
     complete = [each for each in past if len(each.known) >= _NEARLY_ALL * len(each.values)]
     starts = [each for each in complete if fold(each.name) not in ("label_time", "due_time")]
@@ -62,8 +62,8 @@ def _as_start(column: Profile) -> tuple[bool, bool, float]:
 def _follows(column: Profile, start: Profile) -> bool:
     """A date without a time of day may seem to come up to a day early."""
     gaps = column.values - start.values
-    return _share(gaps[~np.isnan(gaps)] > -MAX_AHEAD)
+    return _nearly_all(gaps[~np.isnan(gaps)] > -MAX_AHEAD)
 
 
-def _share(truths: np.ndarray) -> bool:
+def _nearly_all(truths: np.ndarray) -> bool:
     return bool(len(truths) and truths.mean() >= _NEARLY_ALL)

@@ -8,7 +8,7 @@ from stream_knn.arrays import Array
 from stream_knn.infer_config.profile import Profile
 
 # Honest features stay well below this: the best in the breast cancer table has an AUC of 0.975.
-_NEARLY_ALL: Final = 0.98
+_SUSPICIOUS: Final = 0.98
 _PERFECT_AUC: Final = 0.995
 # With fewer rows, or fewer gaps, any of these signs could be chance.
 _FEWEST_ROWS: Final = 50
@@ -21,19 +21,19 @@ def leak(column: Profile, target: Profile, is_class: bool, waits: Array | None) 
     gaps, unlabeled = np.isnan(column.values), np.isnan(target.values)
     shared = np.count_nonzero(gaps & unlabeled)
     if (
-        shared >= max(_FEWEST_GAPS, _NEARLY_ALL * gaps.sum(), unlabeled.sum() / 2)
-        and unlabeled.mean() < _NEARLY_ALL
+        shared >= max(_FEWEST_GAPS, _SUSPICIOUS * gaps.sum(), unlabeled.sum() / 2)
+        and unlabeled.mean() < _SUSPICIOUS
     ):
         return f"it is empty only when {target.name} is, so it seems to come with the outcome"
-    if column.kind == "number" and waits is not None and _moves_with(column.values, waits):
+    if column.content == "number" and waits is not None and _moves_with(column.values, waits):
         return "it measures the wait for the outcome"
     both = ~gaps & ~unlabeled
-    if both.sum() >= _FEWEST_ROWS and column.kind != "vector":
+    if both.sum() >= _FEWEST_ROWS and column.content != "vector":
         values, answers = column.values[both], target.values[both]
         if is_class:
-            tells = _tells_class(values, answers, column.kind == "number")
+            tells = _tells_class(values, answers, column.content == "number")
         else:
-            tells = column.kind == "number" and _moves_with(values, answers)
+            tells = column.content == "number" and _moves_with(values, answers)
         if tells:
             return f"it gives {target.name} away almost exactly"
     return None
@@ -50,7 +50,7 @@ def _moves_with(first: Array, second: Array) -> bool:
     both = ~np.isnan(first + second)
     if both.sum() < _FEWEST_ROWS or not np.ptp(first[both]) or not np.ptp(second[both]):
         return False
-    return bool(abs(np.corrcoef(_ranks(first[both]), _ranks(second[both]))[0, 1]) > _NEARLY_ALL)
+    return bool(abs(np.corrcoef(_ranks(first[both]), _ranks(second[both]))[0, 1]) > _SUSPICIOUS)
 
 
 def _tells_class(values: Array, answers: Array, ordered: bool) -> bool:
@@ -67,4 +67,4 @@ def _tells_class(values: Array, answers: Array, ordered: bool) -> bool:
     np.add.at(table, (groups[::2], labels[::2]), 1)
     wrong = np.count_nonzero(table.argmax(axis=1)[groups[1::2]] != labels[1::2])
     guessing = len(labels[1::2]) - np.bincount(labels[1::2]).max()
-    return bool(wrong < (1 - _NEARLY_ALL) * guessing)
+    return bool(wrong < (1 - _SUSPICIOUS) * guessing)

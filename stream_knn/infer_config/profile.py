@@ -34,18 +34,16 @@ _ROWS_LOOKED_AT: Final = 2_000_000
 _MOST_PLACEHOLDERS: Final = 4
 _TYPO_SHARE: Final = 0.1
 # Enough values to see that a column is not of some kind, before reading all of it that way.
-_PROBE: Final = 200
+_GLIMPSE: Final = 200
 _TIME_NAME: Final = re.compile(r"\b(time|timestamp|ts|date|datetime|epoch|at|on)$")
 _REMARK: Final = re.compile(r"^[^\W\d]{2,} ")
 _FARTHEST_DUE: Final = 3650 * DAY
-
-Kind = Literal["number", "time", "text", "vector", "other"]
 
 
 @dataclass
 class Profile:
     name: str
-    kind: Kind
+    content: Literal["number", "time", "text", "vector", "other"]
     values: Array
     """Numbers, seconds or category codes, with NaN where missing; for a vector, its first entry."""
     placeholders: list[str] = field(default_factory=list)
@@ -55,7 +53,7 @@ class Profile:
     def __post_init__(self) -> None:
         self.known = self.values[~np.isnan(self.values)]
         self.distinct = len(np.unique(self.known))
-        self.whole = self.kind == "number" and bool((self.known % 1 == 0).all())
+        self.whole = self.content == "number" and bool((self.known % 1 == 0).all())
         self.words = words_of(self.name)
 
     @property
@@ -72,7 +70,7 @@ def profile_file(
     path: Path, targets: list[str]
 ) -> tuple[dict[str, Profile], list[str], bool | None]:
     """The columns, the targets as the file spells them, and whether its dates put the day first."""
-    source = open_source(path, targets, changes=False)
+    source = open_source(path, targets)
     places = [locate(target, source.names) for target in targets]
     if absent := [name for name, at in zip(targets, places, strict=True) if not at or at[1]]:
         raise UserError(f"{path}: {no_column(absent, source.names)}")
@@ -90,7 +88,7 @@ def profile_file(
 
 
 def _sample(source: Source, names: list[str]) -> dict[str, list[Any]]:
-    most = max(min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(names)), _PROBE)
+    most = max(min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(names)), _GLIMPSE)
     columns: dict[str, list[Any]] = {name: [] for name in names}
     seen, step = 0, 1
     for chunk in source.chunks(names, numbers=names):
@@ -105,7 +103,7 @@ def _sample(source: Source, names: list[str]) -> dict[str, list[Any]]:
     return columns
 
 
-def _probe(column: list[Any]) -> list[Any]:
+def _glimpse(column: list[Any]) -> list[Any]:
     """Some of the values that are neither blank nor a usual placeholder."""
     filled = [
         value
@@ -114,20 +112,20 @@ def _probe(column: list[Any]) -> list[Any]:
         and not (isinstance(value, float) and value != value)
         and not (isinstance(value, str) and (not value or value.lower() in PLACEHOLDERS))
     ]
-    return filled[:: len(filled) // _PROBE + 1]
+    return filled[:: len(filled) // _GLIMPSE + 1]
 
 
 def _is_date_column(column: list[Any]) -> bool:
-    probe = [value for value in _probe(column) if isinstance(value, str | date)]
-    probe = [probe[at] for at in Number().many(probe)[1]]
+    glimpse = [value for value in _glimpse(column) if isinstance(value, str | date)]
+    glimpse = [glimpse[at] for at in Number().many(glimpse)[1]]
     return any(
-        len(Time(day_first=order).many(probe)[1]) < len(probe) / 2 for order in (True, False)
+        len(Time(day_first=order).many(glimpse)[1]) < len(glimpse) / 2 for order in (True, False)
     )
 
 
 def _profile(name: str, column: list[Any], time_rule: Time) -> Profile:
-    probe = _probe(column)
-    if size := _vector_size(probe):
+    glimpse = _glimpse(column)
+    if size := _vector_size(glimpse):
         vectors, faults = Vector(size).many(column)
         if (words := _placeholders(column, faults)) is not None:
             return Profile(name, "vector", vectors[:, 0], words, size)
@@ -136,7 +134,7 @@ def _profile(name: str, column: list[Any], time_rule: Time) -> Profile:
         plausible = np.count_nonzero(seconds < time.time() + _FARTHEST_DUE) > 0
         if plausible and (words := _placeholders(column, faults)) is not None:
             return Profile(name, "time", seconds, words)
-    if len(Number().many(probe)[1]) < len(probe) / 2:
+    if len(Number().many(glimpse)[1]) < len(glimpse) / 2:
         numbers, faults = Number().many(column)
         if (words := _placeholders(column, faults)) is not None:
             return Profile(name, "number", numbers, words)
@@ -145,12 +143,12 @@ def _profile(name: str, column: list[Any], time_rule: Time) -> Profile:
         return Profile(name, "other", codes)
     texts = CategoryText().many(column)[0]
     words = sorted(set(texts[np.isnan(codes) & ~is_blank(texts)]))
-    length = int(np.median([len(str(value).split()) for value in probe] or [0]))
+    length = int(np.median([len(str(value).split()) for value in glimpse] or [0]))
     return Profile(name, "text", codes, words, length)
 
 
-def _vector_size(probe: list[Any]) -> int:
-    first = probe[0] if probe else None
+def _vector_size(glimpse: list[Any]) -> int:
+    first = glimpse[0] if glimpse else None
     if isinstance(first, str):
         return first.count(",") + 1 if first.startswith("[") else 0
     return len(first) if isinstance(first, list | np.ndarray) else 0

@@ -33,9 +33,11 @@ class ConfigLine(NamedTuple):
     """One line of the config."""
 
     name: str
-    setting: str | list[str] | dict[str, Any] | None
+    setting: Any
+    """A value or a table, or None for a line that is only a remark."""
     remark: str = ""
     active: bool = True
+    """An inactive line is commented out."""
 
 
 def propose(path: Path, target_names: list[str]) -> str:
@@ -49,45 +51,35 @@ def propose(path: Path, target_names: list[str]) -> str:
     if not any(entry.active for entry in features):
         causes = "".join(f"\n  {entry.name}: {entry.remark}" for entry in features)
         raise UserError(f"{path}: no column can serve as a feature{causes}")
-    return (
-        "\n\n".join(
-            [
-                _comment(
-                    f"Proposed for {path.name}. Check it, then run: stream-knn replay CONFIG FILE"
-                ),
-                _section(
-                    "features", "Keep only what is known when a prediction is needed.", features
-                ),
-                _section("targets", "What to predict.", answers),
-                _section("fields", "Which columns hold ids and times.", _fields(fields, day_first)),
-            ]
-        )
-        + "\n"
-    )
+    sections = [
+        _comment(f"Proposed for {path.name}. Check it, then run: stream-knn replay CONFIG FILE"),
+        _section("features", "Keep only what is known when a prediction is needed.", features),
+        _section("targets", "What to predict.", answers),
+        _section("fields", "Which columns hold ids and times.", _fields(fields, day_first)),
+    ]
+    return "\n\n".join(sections) + "\n"
 
 
 def _target(target: Profile, fields: dict[str, Profile]) -> ConfigLine:
     name, remark = target.name, f"{target.distinct:,} classes"
     setting: dict[str, Any] = {"kind": "class"}
-    if not target.distinct or target.kind in ("vector", "other"):
+    if not target.distinct or target.content in ("vector", "other"):
         raise UserError(f"{name}: has no numbers or classes to predict")
-    if target.kind == "time":
+    if target.content == "time":
         if "time" not in fields:
             raise UserError(f"{name}: holds times, and no earlier time was found to count from")
         fields["label_time"] = target
         setting, remark = _duration(fields["time"], target), "days until that time"
-    elif grace := _deadline(target, fields):
-        setting, remark = (
-            grace,
-            "it equals label_time > due_time; overdue items are learned at once",
-        )
-    elif target.kind == "number" and _is_amount(target):
+    elif deadline := _deadline(target, fields):
+        setting = deadline
+        remark = "it equals label_time > due_time; overdue items are learned at once"
+    elif target.content == "number" and _is_amount(target):
         setting, remark = {"kind": "number"}, _range(target)
     elif target.distinct > _MOST_CLASSES:
         raise UserError(f"{name}: has {target.distinct:,} different values, too many for classes")
-    elif target.kind == "number" and target.distinct > 2:
+    elif target.content == "number" and target.distinct > 2:
         remark += '; if they are amounts, use "number"'
-    times = [fields[role] for role in ("label_time", "due_time") if role in fields]
+    times = [fields[key] for key in ("label_time", "due_time") if key in fields]
     return _lenient(ConfigLine(name, setting, remark), target, *times)
 
 
@@ -118,10 +110,7 @@ def _features(
     leaks = {}
     for name, column in columns.items():
         for target, answer in targets if entries[name].active else ():
-            is_class = isinstance(answer.setting, dict) and answer.setting["kind"] in (
-                "class",
-                "deadline",
-            )
+            is_class = answer.setting["kind"] in ("class", "deadline")
             if cause := leak(column, target, is_class, waits):
                 leaks[name] = f"may leak: {cause}"
     others = any(entry.active and name not in leaks for name, entry in entries.items())
@@ -132,7 +121,7 @@ def _features(
         # Unless it is a feature, a column with such a name would be read as that time.
         if fold(name) in ("time", "label_time") and fold(name) not in fields:
             remark = "read as a feature, since it does not hold usable times"
-            setting = {"kind": "number" if column.kind == "number" else "category"}
+            setting = {"kind": "number" if column.content == "number" else "category"}
             entries[name] = _lenient(ConfigLine(name, setting, remark), column)
     derived = _time_features(fields, any(entry.active for entry in entries.values()))
     return [*entries.values(), *(entry for entry in derived if entry.name not in entries)]
@@ -143,9 +132,9 @@ def _feature(column: Profile) -> ConfigLine:
         return ConfigLine(column.name, None, cause, active=False)
     setting: dict[str, Any] = {"kind": "number"}
     remark = _range(column)
-    if column.kind == "vector":
+    if column.content == "vector":
         setting, remark = {"kind": "vector", "size": column.size}, ""
-    elif column.kind == "text" or (column.whole and _CODE_NAME.search(column.words)):
+    elif column.content == "text" or (column.whole and _CODE_NAME.search(column.words)):
         setting, remark = {"kind": "category"}, f"{column.distinct:,} values"
     elif (period := _CYCLES.get(column.words)) and np.ptp(column.known) <= period:
         setting = {"kind": "cyclic", "period": period}
@@ -153,14 +142,14 @@ def _feature(column: Profile) -> ConfigLine:
 
 
 def _unsuitable(column: Profile) -> str | None:
-    if column.kind == "other":
+    if column.content == "other":
         return "not numbers, short text or vectors"
-    if column.distinct < 2 and column.kind != "vector":
+    if column.distinct < 2 and column.content != "vector":
         return "always the same" if column.distinct else "empty"
-    if column.kind == "time":
+    if column.content == "time":
         return "a time; if it is known in advance, a duration feature can use it"
     scattered = column.distinct > min(_MOST_CATEGORIES, max(len(column.known) / 2, 2))
-    if column.kind == "text" and scattered:
+    if column.content == "text" and scattered:
         free = column.size >= _SENTENCE_WORDS
         return "free text; an embedding of it could be a vector" if free else "looks like an id"
     if column.whole:
@@ -177,7 +166,7 @@ def _pair_locations(columns: dict[str, Profile], entries: dict[str, ConfigLine])
         return {
             "_".join(pattern.sub("", column.words).split()): column
             for name, column in columns.items()
-            if pattern.search(column.words) and entries[name].active and column.kind == "number"
+            if pattern.search(column.words) and entries[name].active and column.content == "number"
             if np.abs(column.known).max() <= bound
         }
 
@@ -193,10 +182,9 @@ def _pair_locations(columns: dict[str, Profile], entries: dict[str, ConfigLine])
 def _time_features(fields: dict[str, Profile], others: bool) -> list[ConfigLine]:
     if (start := fields.get("time")) is None:
         return []
+    remark = "optional; set your zone"
     entries = [
-        ConfigLine(
-            f"{kind}_of_time", {"kind": kind, "zone": "UTC"}, "optional; set your zone", not others
-        )
+        ConfigLine(f"{kind}_of_time", {"kind": kind, "zone": "UTC"}, remark, active=not others)
         for kind in ("hour", "weekday")
     ]
     if due := fields.get("due_time"):
@@ -215,11 +203,11 @@ def _fields(fields: dict[str, Profile], day_first: bool | None) -> list[ConfigLi
         "due_time": ("when its outcome is due", ""),
     }
     entries = [
-        ConfigLine(role, fields[role].name, found)
-        if role in fields
-        else ConfigLine(role, None, absent, False)
-        for role, (found, absent) in meanings.items()
-        if role in fields or absent
+        ConfigLine(key, fields[key].name, found)
+        if key in fields
+        else ConfigLine(key, None, absent, False)
+        for key, (found, absent) in meanings.items()
+        if key in fields or absent
     ]
     if day_first is not None:
         pattern = "%d/%m/%Y" if day_first else "%m/%d/%Y"
@@ -239,7 +227,7 @@ def _range(column: Profile) -> str:
 
 def _lenient(entry: ConfigLine, *columns: Profile) -> ConfigLine:
     words = dict.fromkeys(word[:20] for column in columns for word in column.placeholders)
-    if not words or not isinstance(entry.setting, dict):
+    if not words:
         return entry
     remark = "; ".join(filter(None, [entry.remark, f"has {', '.join(map(_toml, words))}"]))
     return entry._replace(setting=entry.setting | {"invalid": "missing"}, remark=remark)

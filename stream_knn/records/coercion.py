@@ -77,7 +77,11 @@ class Coercer:
         raise NotImplementedError
 
     def _quick(self, column: Column) -> Array:
-        return self._array(list(map(self.one, as_list(column))))
+        raise NotImplementedError
+
+    def _by_value(self, column: Sequence[Any], distinct: set[Any]) -> Array:
+        read = {value: self.one(value) for value in distinct}
+        return self._array(list(map(read.__getitem__, column)))
 
     def _array(self, entries: list[Any]) -> Array:
         return np.fromiter(entries, object if self.blank is None else np.float64, len(entries))
@@ -170,7 +174,7 @@ class Vector(Coercer):
             return self.blank
         if len(value) != len(self.blank):
             raise ValueError(f"expected {len(self.blank)} numbers, got {len(value)}")
-        vector, faults = _COMPONENT.many(value)
+        vector, faults = Number().many(value)
         for position, cause in faults.items():
             raise ValueError(f"at position {position}, {cause}")
         return self.blank if np.isnan(vector.sum()) else vector
@@ -225,8 +229,7 @@ class Text(Coercer):
             types = set(map(type, column)) - {str, type(None)}
             if len(types) > 1:
                 raise ValueError
-        read = {value: self.one(value) for value in distinct}
-        return self._array(list(map(read.__getitem__, column)))
+        return self._by_value(column, distinct)
 
 
 class CategoryText(Text):
@@ -279,6 +282,3 @@ def _spell(value: Any) -> str:
     if isinstance(value, UUID | date):
         return str(value)
     raise ValueError(f"{show(value)} is not text, a number or a boolean")
-
-
-_COMPONENT: Final = Number()

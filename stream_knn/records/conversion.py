@@ -18,7 +18,7 @@ from stream_knn.batch import ASK, FORGET, MAX_MAGNITUDE, OUTCOME, SAMPLE, Batch
 from stream_knn.records.batches import columns_of, has_label, is_blank
 from stream_knn.records.coercion import UNREADABLE, Coercer, Column, Faults, Id, Text, show
 from stream_knn.records.filters import SKIP
-from stream_knn.records.paths import lookup
+from stream_knn.records.paths import Record, lookup
 from stream_knn.records.schema import ID_AT, KEY_AT, LABEL_TIME_AT, TIME_AT, Reading, RecordSchema
 from stream_knn.records.times import DAY
 
@@ -33,7 +33,7 @@ def convert(
     columns: Mapping[str, Column],
     roles: Array,
     now: Array | float,
-    stamps: Array | None = None,
+    stamps: Array | float | None = None,
 ) -> tuple[Batch, Faults]:
     """Make a batch with a row for each record, and say which rows cannot be used.
 
@@ -94,7 +94,7 @@ class RowWriter:
 
     def write(
         self,
-        record: Mapping[str, Any],
+        record: Record,
         now: float,
         batch: Batch,
         row: int,
@@ -125,16 +125,20 @@ class RowWriter:
                 else:
                     raise ValueError
         except UNREADABLE:
-            columns = {field: [lookup(record, field)] for field in self._schema.fields}
-            stamps = None if stamp is None else np.full(1, stamp)
-            alone, faults = convert(self._schema, columns, np.full(1, self._role), now, stamps)
-            for into, column in zip(columns_of(batch), columns_of(alone), strict=True):
-                into[row] = column[0]
-            return faults.get(0)
+            return self._write_as_column(record, now, batch, row, stamp)
         if stamp is not None:
-            _stamp(read, self._role, stamp, _choose)
+            _stamp(read, self._role, stamp, lambda chosen, yes, no: yes if chosen else no)
         _fill(batch, row, self._role, read, self._schema, self._copied)
         return None
+
+    def _write_as_column(
+        self, record: Record, now: float, batch: Batch, row: int, stamp: float | None
+    ) -> str | None:
+        columns = {field: [lookup(record, field)] for field in self._schema.fields}
+        alone, faults = convert(self._schema, columns, np.full(1, self._role), now, stamp)
+        for into, column in zip(columns_of(batch), columns_of(alone), strict=True):
+            into[row] = column[0]
+        return faults.get(0)
 
 
 def _read_column(
@@ -190,10 +194,6 @@ def _fill(
 
 def _learns(roles: Any) -> Any:
     return (roles == SAMPLE) | (roles == OUTCOME)
-
-
-def _choose(condition: bool, chosen: float, other: float) -> float:
-    return chosen if condition else other
 
 
 def _cached(rule: Coercer) -> Callable[[Any], Any]:

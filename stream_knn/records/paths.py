@@ -6,8 +6,10 @@ from typing import Any, Final
 
 from stream_knn.errors import UserError
 
+Record = Mapping[str, Any]
+
 # How far into a record `leaves` looks for fields to propose.
-MAX_DEPTH: Final = 8
+_MAX_DEPTH: Final = 8
 _NAMES_SHOWN: Final = 12
 
 
@@ -39,7 +41,7 @@ def locate(field: str, names: Sequence[str]) -> tuple[int, str] | None:
     return None
 
 
-def leaves(record: Mapping[str, Any], prefix: str = "", depth: int = MAX_DEPTH) -> Iterator[str]:
+def leaves(record: Record, prefix: str = "", depth: int = _MAX_DEPTH) -> Iterator[str]:
     """The dotted path of each field in a record."""
     for key, value in record.items():
         if isinstance(value, dict) and depth:

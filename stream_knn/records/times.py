@@ -168,13 +168,13 @@ class Time(Coercer):
                 return (
                     self._quick_iso(column) if isinstance(column[0], str) else self._epochs(column)
                 )
-        read = {value: self.one(value) for value in set(column)}
-        return self._array(list(map(read.__getitem__, column)))
+        return self._by_value(column, set(column))
 
     def _quick_iso(self, column: Sequence[Any]) -> Array:
-        moments = [datetime.fromisoformat(text if text[4:5] == "-" else "") for text in column]
-        epoch = _EPOCH.replace(tzinfo=UTC) if moments[0].tzinfo else _EPOCH
-        return self._array([(moment - epoch).total_seconds() for moment in moments])
+        parse, starts = datetime.fromisoformat, str.startswith
+        moments = [None if t is None else parse(t if starts(t, "-", 4) else "") for t in column]
+        epoch = _EPOCH.replace(tzinfo=UTC) if moments[0] and moments[0].tzinfo else _EPOCH
+        return self._array([(each - epoch).total_seconds() if each else nan for each in moments])
 
     def _epochs(self, column: Sequence[Any]) -> Array:
         """Numbers that are all in one unit, which their two extremes then show."""

@@ -9,7 +9,6 @@ from typing import Final
 import numpy as np
 
 from stream_knn.backtest.auc import RiskHistogram
-from stream_knn.backtest.notices import verdict
 from stream_knn.backtest.replay import Backtest
 from stream_knn.backtest.report.charts import Axis, Line, chart
 from stream_knn.backtest.report.text import (
@@ -19,18 +18,19 @@ from stream_knn.backtest.report.text import (
     figure,
     overview,
     score_table,
+    verdict,
 )
-from stream_knn.backtest.scoreboard import FLAGGED, QUERIES
-from stream_knn.backtest.scorers import ERROR, SCORED, SQUARE, ClassScorer
+from stream_knn.backtest.scorers import ClassScorer
 from stream_knn.config import Target
 from stream_knn.prediction import Estimate, Prediction
+from stream_knn.records.times import DAY
 
 _FULL_WIDTH: Final = 1000
-_VALUES_SHOWN: Final = 15
+_VALUES_ON_PAGE: Final = 15
 _WEIGHTS_SHOWN: Final = 40
 _NEIGHBORS_SHOWN: Final = 5
 _THRESHOLDS: Final = np.linspace(0, 1, 101)
-_SHARE: Final = Axis("", "{:.0%}".format, 1.0)
+_PERCENT_AXIS: Final = Axis("", "{:.0%}".format, 1.0)
 _POLICY: Final = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -41,8 +41,8 @@ def render(backtest: Backtest) -> str:
     body += [_tag("p", f"{name}: {verdict(t)}", "verdict") for name, t in summary.targets.items()]
     body += [_tag("p", line) for line in overview(summary)]
     body += [_tag("p", line, "notice") for line in (*summary.notices, *map(str, summary.problems))]
-    for position, name in enumerate(summary.targets):
-        body += _target(backtest, position, name)
+    for name in summary.targets:
+        body += _target(backtest, name)
     body += [*_support(backtest), *_weights(summary.feature_weights), *_examples(backtest)]
     style = files(__package__).joinpath("report.css").read_text("utf-8")
     return (
@@ -70,14 +70,14 @@ def _side_by_side(parts: Iterable[str]) -> str:
     return f'<div class="pair">{"".join(f"<div>{part}</div>" for part in parts)}</div>'
 
 
-def _target(backtest: Backtest, position: int, name: str) -> Iterator[str]:
+def _target(backtest: Backtest, name: str) -> Iterator[str]:
     summary, scorer = backtest.summary.targets[name], backtest.scoreboard.scorers[name]
     yield _tag("h2", name)
     sentences = "".join(_tag("p", line) for line in details(summary))
     yield _side_by_side([_table(score_table(summary)), sentences])
-    sums = backtest.scoreboard.periods.of_target(position)
-    first, measure = (SQUARE, "Brier score") if isinstance(scorer, ClassScorer) else (ERROR, "MAE")
-    means = sums[first:] / np.where(sums[SCORED], sums[SCORED], np.nan)
+    sums, is_class = backtest.scoreboard.periods.targets[name], isinstance(scorer, ClassScorer)
+    losses, measure = (sums.squares, "Brier score") if is_class else (sums.errors, "MAE")
+    means = losses / np.where(sums.scored, sums.scored, np.nan)
     names = [each.replace("_", " ") for each in ("model", *scorer.baselines)]
     axis = Axis(f"{measure}; lower is better. Red dashes mark drift events.")
     yield _over_time(backtest, "Quality over time", dict(zip(names, means, strict=False)), axis)
@@ -87,7 +87,7 @@ def _target(backtest: Backtest, position: int, name: str) -> Iterator[str]:
 
 def _over_time(backtest: Backtest, title: str, series: dict[str, np.ndarray], axis: Axis) -> str:
     starts, total = backtest.scoreboard.period_starts, max(backtest.summary.queries, 1)
-    days = (np.fmax.reduce(starts) - np.fmin.reduce(starts)) / 86400
+    days = (np.fmax.reduce(starts) - np.fmin.reduce(starts)) / DAY
 
     def label(query: float) -> str:
         start = starts[min(int(query * len(starts) / total), len(starts) - 1)]
@@ -112,15 +112,15 @@ def _decisions(risks: RiskHistogram, target: Target) -> Iterator[str]:
     yield chart(
         "Calibration",
         [Line("model, in tenths", predicted, observed, "a"), Line("ideal", ideal, ideal, "c")],
-        _SHARE._replace(title="predicted probability", top=None),
-        _SHARE._replace(title="observed rate", top=None),
+        _PERCENT_AXIS._replace(title="predicted probability", top=None),
+        _PERCENT_AXIS._replace(title="observed rate", top=None),
     )
-    acts, threshold = risks.decisions(_THRESHOLDS), _SHARE._replace(title="threshold")
+    acts, threshold = risks.decisions(_THRESHOLDS), _PERCENT_AXIS._replace(title="threshold")
     rates = [
         Line("precision", _THRESHOLDS, acts.precision, "a"),
         Line("recall", _THRESHOLDS, acts.recall, "b"),
     ]
-    yield chart("Acting from a threshold", rates, threshold, _SHARE)
+    yield chart("Acting from a threshold", rates, threshold, _PERCENT_AXIS)
     alarm, miss = (
         (target.costs.false_positive, target.costs.false_negative) if target.costs else (1, 1)
     )
@@ -128,26 +128,24 @@ def _decisions(risks: RiskHistogram, target: Target) -> Iterator[str]:
     note = f"for each item, at {alarm:g} a false alarm and {miss:g} a miss"
     lowest = f"lowest at {_THRESHOLDS[costs.argmin()]:.0%}"
     yield chart("Cost", [Line(lowest, _THRESHOLDS, costs, "a")], threshold, Axis(note))
-    yield _table(
-        Table(
-            ["Threshold", "Precision", "Recall", "Cost"],
-            [
-                [f"{_THRESHOLDS[at]:.0%}"]
-                + [figure(None if np.isnan(each[at]) else each[at], ".1%") for each in acts[:2]]
-                + [f"{costs[at]:.4g}"]
-                for at in (5, *range(10, 100, 10))
-            ],
-        )
-    )
+    rows = [
+        [f"{_THRESHOLDS[at]:.0%}", *(_percent(each.y[at]) for each in rates), f"{costs[at]:.4g}"]
+        for at in (5, *range(10, 100, 10))
+    ]
+    yield _table(Table(["Threshold", "Precision", "Recall", "Cost"], rows))
+
+
+def _percent(share: float) -> str:
+    return figure(None if np.isnan(share) else share, ".1%")
 
 
 def _support(backtest: Backtest) -> Iterator[str]:
-    summary, sums = backtest.summary, backtest.scoreboard.periods.sums
+    summary, sums = backtest.summary, backtest.scoreboard.periods
     yield _tag("h2", "Support")
-    flagged = {"flagged": sums[FLAGGED] / np.where(sums[QUERIES], sums[QUERIES], np.nan)}
+    flagged = {"flagged": sums.flagged / np.where(sums.queries, sums.queries, np.nan)}
     axis = Axis("share of queries unlike the samples", "{:.1%}".format)
     yield _over_time(backtest, "Low support over time", flagged, axis)
-    tables = (category_table(summary, name, _VALUES_SHOWN) for name in summary.categories)
+    tables = (category_table(summary, name, _VALUES_ON_PAGE) for name in summary.categories)
     yield _side_by_side(map(_table, tables))
 
 
@@ -173,12 +171,8 @@ def _examples(backtest: Backtest) -> Iterator[str]:
     if isinstance(scorer, ClassScorer) and scorer.positive is not None:
         figures = np.where(np.isnan(figures), np.nan, answers.among([scorer.positive])[1][:, 0])
     ranked = np.argsort(figures)[: max(int(np.count_nonzero(~np.isnan(figures))), 1)]
-    picks = [
-        ranked[-1],
-        ranked[len(ranked) // 2],
-        ranked[0],
-        *np.flatnonzero(latest.low_support)[-1:],
-    ]
+    flagged = np.flatnonzero(latest.low_support)
+    picks = [ranked[-1], ranked[len(ranked) // 2], ranked[0], *flagged[-1:]]
     predictions = latest.to_list()
     yield _tag("h2", "A few predictions")
     yield _tag(

@@ -2,8 +2,12 @@
 
 from typing import Final, NamedTuple
 
-from stream_knn.backtest.summary import BacktestSummary, Slice, TargetSummary
+from stream_knn.backtest.summary import BacktestSummary, Scores, Slice, TargetSummary
 
+# A smaller gain over a baseline is not worth running a service for.
+_SLIGHT: Final = 0.02
+# A lead in AUC from which a ranking can be of use even with probabilities that are not.
+_USEFUL_RANKING: Final = 0.05
 _MEASURES: Final = {
     "accuracy": ("Accuracy", ".2%"),
     "auc": ("AUC", ".4f"),
@@ -82,4 +86,31 @@ def category_table(summary: BacktestSummary, feature: str, most: int) -> Table:
             + [figure(each.error[name], _error_style(t)) for name, t in summary.targets.items()]
             for each in values[:most]
         ],
+    )
+
+
+def _loss(scores: Scores) -> float | None:
+    """The score that a verdict rests on; lower is better."""
+    return scores.mae if scores.brier is None else scores.brier
+
+
+def verdict(target: TargetSummary) -> str:
+    """Whether the model beats the better baseline, in a sentence."""
+    losses = {
+        name: value for name, each in target.baselines.items() if (value := _loss(each)) is not None
+    }
+    if (own := _loss(target.model)) is None or not losses:
+        return "Nothing was scored."
+    best = min(losses, key=losses.__getitem__)
+    measure, peer = "MAE" if target.model.brier is None else "Brier score", best.replace("_", " ")
+    if own >= losses[best]:
+        ranks = (target.model.auc or 0) > _USEFUL_RANKING + max(
+            each.auc or 1 for each in target.baselines.values()
+        )
+        aside = ", though it ranks items better (AUC)" * ranks
+        return f"The model does not beat the {peer} on {measure}{aside}."
+    gain = 1 - own / losses[best]
+    hedge = "only " if gain < _SLIGHT else ""
+    return (
+        f"The model's {measure} is {hedge}{gain:.1%} below that of the better baseline, the {peer}."
     )

@@ -1,4 +1,4 @@
-"""CSV and its relatives."""
+"""CSV files, with any of the usual separators."""
 
 import codecs
 import io
@@ -23,8 +23,8 @@ from stream_knn.records.files.source import CHUNK_BYTES, Chunk, file_errors, ope
 from stream_knn.records.paths import locate
 from stream_knn.records.tables import to_column
 
-# Enough for a few rows of the widest vectors.
-_SAMPLE_BYTES: Final = 1 << 19
+# The header is looked for in this much, which is enough for a few rows of the widest vectors.
+_SNIFFED_BYTES: Final = 1 << 19
 _TOTAL: Final = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -32,14 +32,14 @@ class CsvFile:
     def __init__(self, path: Path, expected: Collection[str]) -> None:
         self._path = path
         with file_errors(path), open_bytes(path) as stream:
-            start = stream.read(_SAMPLE_BYTES)
+            start = stream.read(_SNIFFED_BYTES)
             text = codecs.getincrementaldecoder("utf-8-sig")().decode(start)
         header = find_header(io.StringIO(text, newline=""), expected)
         if header is None:
             raise UserError(f"{path}: the file is empty")
         self._header, self.names = header, header.names
         self._loose_quotes = '"' in text and f'{header.separator} "' in text
-        self._bare = len(start) < _SAMPLE_BYTES and len(start.splitlines()) <= header.lines
+        self._header_only = len(start) < _SNIFFED_BYTES and len(start.splitlines()) <= header.lines
 
     def present(self, fields: Collection[str]) -> set[str]:
         return set(self._places(fields))
@@ -49,11 +49,11 @@ class CsvFile:
         return {field: place[0] for field, place in places.items() if place and not place[1]}
 
     def chunks(self, fields: Collection[str], numbers: Collection[str] = ()) -> Iterator[Chunk]:
-        places, numerals = self._places(fields), NumberFormats()
+        places, formats = self._places(fields), NumberFormats()
         with file_errors(self._path):
             for rows, faults in self._check_last_row(self._rows()):
                 cells = {field: self._trim(rows.column(at)) for field, at in places.items()}
-                cells |= numerals.read({field: cells[field] for field in numbers if field in cells})
+                cells |= formats.read({field: cells[field] for field in numbers if field in cells})
                 columns = {field: to_column(column, field) for field, column in cells.items()}
                 yield Chunk(columns, len(rows), faults, partial(self._records, rows))
 
@@ -69,11 +69,10 @@ class CsvFile:
 
     def _rows(self) -> Iterator[tuple[Any, Faults]]:
         """The data rows as text. One with the wrong number of cells is blank, and has a fault."""
-        if self._bare:
+        if self._header_only:
             return
         ragged: deque[tuple[int, int]] = deque()  # Position among the lines, and cells; 0 if blank.
         names = [str(at) for at in range(len(self.names))]
-
         unclosed: list[str] = []
 
         def set_aside(row: Any) -> str:

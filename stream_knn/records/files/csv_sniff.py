@@ -11,10 +11,10 @@ from typing import Final, NamedTuple
 from stream_knn.records.paths import fold
 
 # Rows that show the separator, and how far down among them the header may be.
-_SAMPLE_ROWS: Final = 200
+_SNIFFED_ROWS: Final = 200
 _HEADER_ROWS: Final = 30
 # A quoted cell may span lines.
-_SAMPLE_LINES: Final = 10 * _SAMPLE_ROWS
+_SNIFFED_LINES: Final = 10 * _SNIFFED_ROWS
 _NUMBER: Final = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -33,7 +33,7 @@ class _Row(NamedTuple):
 
 def find_header(lines: Iterable[str], expected: Collection[str]) -> Header | None:
     """`expected` are names to recognize the header by. Gives None for a file with nothing in it."""
-    lines = list(islice(lines, _SAMPLE_LINES))
+    lines = list(islice(lines, _SNIFFED_LINES))
     splits = {separator: _split(lines, separator) for separator in ",;\t|"}
     separator = max(splits, key=lambda each: _regularity(splits[each]))
     rows = splits[separator]
@@ -55,7 +55,7 @@ def find_header(lines: Iterable[str], expected: Collection[str]) -> Header | Non
 def _split(lines: list[str], separator: str) -> list[_Row]:
     reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), []
     with suppress(csv.Error):  # A cell too long for this module ends the sample.
-        for cells in islice(reader, _SAMPLE_ROWS):
+        for cells in islice(reader, _SNIFFED_ROWS):
             if any(cells := [cell.strip() for cell in cells]):
                 rows.append(_Row(cells, reader.line_num))
     return rows

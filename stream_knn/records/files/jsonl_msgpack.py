@@ -17,8 +17,8 @@ from stream_knn.records.paths import leaves, lookup
 from stream_knn.records.serde import connect, debezium
 from stream_knn.records.serde.codecs import MAX_MESSAGE_BYTES, as_record, decode_json, decode_record
 
-Record = dict[str, Any]
-_Entry = tuple[Record | ValueError | None, int]
+_Map = dict[str, Any]
+_Entry = tuple[_Map | ValueError | None, int]
 """A record, None for a tombstone, or what is wrong with it, and its length in the file."""
 
 # The records whose fields make up `names`.
@@ -62,8 +62,8 @@ class MessageFile:
             columns = {field: _column(records, field) for field in fields}
             yield Chunk(columns, len(records), faults, partial(_pick, records))
 
-    def _parts(self) -> Iterator[tuple[list[Record], Faults]]:
-        records: list[Record] = []
+    def _parts(self) -> Iterator[tuple[list[_Map], Faults]]:
+        records: list[_Map] = []
         faults, size = Faults(), 0
         entries = _json_lines if format_of(self._path) == "json" else _packed
         with file_errors(self._path):
@@ -83,25 +83,25 @@ class MessageFile:
         if records:
             yield records, faults
 
-    def _unwrap(self, record: Record) -> Record | None:
+    def _unwrap(self, record: _Map) -> _Map | None:
         if self._changes and debezium.is_event(record):
             return debezium.unwrap(record)
         return as_record(connect.unwrap(record)) if self._unwraps else record
 
 
-def _column(records: list[Record], field: str) -> Column:
+def _column(records: list[_Map], field: str) -> Column:
     if "." in field:
         return [lookup(record, field) for record in records]
     return [record.get(field) for record in records]
 
 
-def _pick(records: list[Record], positions: Array) -> list[Record]:
+def _pick(records: list[_Map], positions: Array) -> list[_Map]:
     return [records[at] for at in positions.tolist()]
 
 
-def _attempt(read: Any, *arguments: Any) -> Record | ValueError | None:
+def _attempt(read: Any, *arguments: Any) -> _Map | ValueError | None:
     try:
-        record: Record | None = read(*arguments)
+        record: _Map | None = read(*arguments)
     except ValueError as error:
         return error
     return record

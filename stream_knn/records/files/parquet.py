@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Parquet files, in which the fields of a struct are read as columns with dotted names."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -38,7 +38,6 @@ class ParquetFile:
 
 
 def _flat(table: Any) -> Any:
-    """The table with each struct's fields as columns, named by their dotted paths."""
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
     return table

@@ -1,4 +1,4 @@
-"""What every kind of file offers, and how its name tells its kind and compression."""
+"""What every format of file offers, and how a name tells the format and compression."""
 
 import zipfile
 from collections.abc import Callable, Collection, Iterator
@@ -54,12 +54,12 @@ def suffix_of(path: Path) -> str:
 
 
 def format_of(path: Path) -> str:
-    if (kind := _FORMATS.get(suffix_of(path))) is None:
+    if (form := _FORMATS.get(suffix_of(path))) is None:
         raise UserError(
             f"{path}: cannot tell the format; the name must end in .csv, .tsv, .jsonl, .parquet "
             "or .msgpack, which .gz may follow"
         )
-    return kind
+    return form
 
 
 def compression_of(path: Path) -> str | None:

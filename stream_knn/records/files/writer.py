@@ -22,16 +22,16 @@ def check_writable(path: Path) -> None:
 
 
 def write_records(path: Path, records: list[dict[str, Any]]) -> None:
-    kind = format_of(path)
-    if kind == "parquet":
+    form = format_of(path)
+    if form == "parquet":
         names = dict.fromkeys(name for record in records for name in record)
         columns = {name: _typed([record.get(name) for record in records]) for name in names}
         parquet.write_table(pa.table(columns), path)
         return
     with pa.output_stream(str(path), compression_of(path)) as stream:
-        if kind == "json":
+        if form == "json":
             stream.write(msgspec.json.Encoder().encode_lines(records))
-        elif kind == "msgpack":
+        elif form == "msgpack":
             stream.write(b"".join(map(msgspec.msgpack.encode, records)))
         else:
             _write_delimited(stream, records, "\t" if suffix_of(path) in (".tsv", ".tab") else ",")

@@ -4,13 +4,13 @@ import json
 
 import numpy as np
 import pytest
-from tests.records.test_debezium import COLUMNS, ROW, WHEN, changes, event
 
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE
 from stream_knn.records.files import jsonl_msgpack
 from stream_knn.records.files.outbox import Outbox
 from stream_knn.records.files.reader import FileReader
 from tests.records.helpers import backtest, configure, read, seconds, write_jsonl
+from tests.records.serde.test_debezium import COLUMNS, ROW, WHEN, changes, event
 
 JSON = {"format": "json"}
 DELETES = {"forget": {"op": "d"}}
