@@ -45,8 +45,7 @@ def replay(
 ) -> Backtest:
     """Backtest a file. The first `warm_up` share of its queries is answered but not scored."""
     timeline = Timeline(config, Path(path), lambda rows: on_progress("Reading", rows, None))
-    unscored = int(timeline.queries * warm_up)
-    engine, board = Engine(config), Scoreboard(config, timeline, unscored)
+    engine, board = Engine(config), Scoreboard(config, timeline, int(timeline.queries * warm_up))
     drift: list[DriftSummary] = []
     latest = None
     for events in timeline:
@@ -59,7 +58,7 @@ def replay(
         if on_predictions is not None:
             on_predictions(predictions)
         on_progress("Replaying", board.answered, timeline.queries)
-    return Backtest(_summarize(engine, timeline, board, unscored, drift), engine, board, latest)
+    return Backtest(_summarize(engine, timeline, board, drift), engine, board, latest)
 
 
 def _drift(engine: Engine, predictions: Predictions, answered: int) -> list[DriftSummary]:
@@ -76,7 +75,7 @@ def _drift(engine: Engine, predictions: Predictions, answered: int) -> list[Drif
 
 
 def _summarize(
-    engine: Engine, timeline: Timeline, board: Scoreboard, unscored: int, drift: list[DriftSummary]
+    engine: Engine, timeline: Timeline, board: Scoreboard, drift: list[DriftSummary]
 ) -> BacktestSummary:
     config, reader, stats, targets = engine.config, timeline.reader, engine.stats(), board.targets()
     join = JoinSummary(stats.waiting, stats.overdue, stats.expired, stats.unmatched + stats.early)
@@ -86,7 +85,7 @@ def _summarize(
         rejected=reader.rejections.count,
         skipped=reader.skipped,
         queries=board.answered,
-        warm_up=unscored,
+        warm_up=board.warm_up,
         learned=stats.learned,
         index=stats.index,
         targets=targets,

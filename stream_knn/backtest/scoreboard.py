@@ -41,7 +41,7 @@ class Tally:
 
 class Scoreboard:
     def __init__(self, config: Config, timeline: Timeline, warm_up: int) -> None:
-        self._config, self._total, self._warm_up = config, timeline.queries, warm_up
+        self._config, self._total, self.warm_up = config, timeline.queries, warm_up
         self.answered = 0
         self.scorers = {
             name: ClassScorer(target, classes) if target.is_class else NumberScorer()
@@ -60,7 +60,7 @@ class Scoreboard:
 
     def add(self, events: ReplayBatch, predictions: Predictions) -> None:
         batch, asked, flagged = events.batch, predictions.rows, predictions.low_support
-        start = max(self._warm_up - self.answered, 0)
+        start = max(self.warm_up - self.answered, 0)
         teaches = (batch.roles == SAMPLE) | (batch.roles == OUTCOME)
         parts = [np.ones(len(asked)), flagged]
         for truth, (name, scorer) in zip(events.truth.T, self.scorers.items(), strict=True):

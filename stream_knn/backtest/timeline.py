@@ -28,7 +28,7 @@ class ReplayBatch(NamedTuple):
     rows: Array
     """The row of the file behind each event."""
     truth: Array
-    """[n, targets]: what a label tells, or what a query's outcome will tell."""
+    """[n, targets]: the true value of each label, and of each query's eventual outcome."""
 
 
 class CategoryValues(NamedTuple):

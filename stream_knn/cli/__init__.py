@@ -22,8 +22,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-_COMMANDS: list[Any] = [*online.COMMANDS, offline.init, offline.replay, offline.condense]
-for command in _COMMANDS:
+commands: list[Any] = [*online.COMMANDS, offline.init, offline.replay, offline.condense]
+for command in commands:
     app.command()(command)
 
 

@@ -47,12 +47,11 @@ def _whole_rows(reader: FileReader, rows: Array) -> list[dict[str, Any]]:
     for part in reader:
         positions = part.positions[np.isin(part.rows, rows)]
         found = part.chunk.records(positions)
-        for field in reader.numbers if found else ():
-            names = list(found[0])
-            if (place := locate(field, names)) and not place[1]:
-                read = Number().many(part.chunk.columns[field])[0][positions].tolist()
-                for record, number in zip(found, read, strict=True):
-                    if isinstance(record.get(names[place[0]]), str):
-                        record[names[place[0]]] = number if number == number else None
+        names = list(found[0]) if found else []
+        for field, (at, path) in locate(reader.numbers, names).items():
+            read = Number().many(part.chunk.columns[field])[0][positions].tolist()
+            for record, number in zip(found, read, strict=True):
+                if not path and isinstance(record.get(names[at]), str):
+                    record[names[at]] = number if number == number else None
         records += found
     return records

@@ -22,7 +22,7 @@ _OUTLYING = 6.0
 # A sample adds nothing when its class gets this share of the vote without it.
 _SURE = 0.9
 # Each step of condensing weighs this share more samples, against those kept before the step.
-_GROWTH = 0.02
+_STEP_SHARE = 0.02
 # The adaptive model learns its weights and its support from the samples, which those near a class
 # boundary alone would mislead. So one in this many of all the others stays too.
 _SPARED = 7
@@ -57,7 +57,7 @@ def select(config: Config, samples: Batch) -> Array:
     k = _EDITING_K if config.model.adaptive else config.model.listed
     store, at = Engine(_textbook(config, len(samples), k)), 0
     while at < len(order):
-        rows = order[at : at + 1 + min(int(_GROWTH * at), _ASKED_AT_ONCE)]
+        rows = order[at : at + 1 + min(int(_STEP_SHARE * at), _ASKED_AT_ONCE)]
         answers = store.process(_asked(plain.take(rows)))
         too_few = answers.flags[:, TOO_FEW].astype(bool)
         needed = too_few | ~(_judge(answers, name, truths[rows]) <= tolerance)

@@ -11,11 +11,11 @@ from stream_knn.config.base import ColumnSettings, Name, Positive
 
 MAX_VECTOR_SIZE = 16384
 
-Geometry = Literal["number", "cyclic", "category", "location", "vector"]
+GeometryName = Literal["number", "cyclic", "category", "location", "vector"]
 
 
 class FeatureKind(NamedTuple):
-    geometry: Geometry
+    geometry: GeometryName
     """How the engine stores a value, and compares two."""
     needs: tuple[str, ...] = ()
     takes: tuple[str, ...] = ("field",)
@@ -73,7 +73,7 @@ class Feature(ColumnSettings, kw_only=True):
         return FEATURE_KINDS[self.kind]
 
     @property
-    def geometry(self) -> Geometry:
+    def geometry(self) -> GeometryName:
         return self.traits.geometry
 
     @property

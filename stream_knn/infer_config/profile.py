@@ -71,20 +71,19 @@ def profile_file(
 ) -> tuple[dict[str, Profile], list[str], bool | None]:
     """The columns, the targets as the file spells them, and whether its dates put the day first."""
     source = open_source(path, targets)
-    places = [locate(target, source.names) for target in targets]
-    if absent := [name for name, at in zip(targets, places, strict=True) if not at or at[1]]:
+    places = {name: at for name, (at, rest) in locate(targets, source.names).items() if not rest}
+    if absent := [name for name in targets if name not in places]:
         raise UserError(f"{path}: {no_column(absent, source.names)}")
     names = [name for name, count in Counter(source.names).items() if count == 1 and name]
     columns = _sample(source, names)
     if not columns[names[0]]:
         raise UserError(f"{path}: the file has no data rows")
     dates = [name for name in names if _is_date_column(columns[name])]
-    day_first = (
-        find_day_order((chunk.columns for chunk in source.chunks(dates)), dates) if dates else None
-    )
+    parts = (chunk.columns for chunk in source.chunks(dates))
+    day_first = find_day_order(parts, dates) if dates else None
     rule = Time(day_first=day_first)
     profiles = {name: _profile(name, column, rule) for name, column in columns.items()}
-    return profiles, [source.names[place[0]] for place in places if place], day_first
+    return profiles, [source.names[at] for at in places.values()], day_first
 
 
 def _sample(source: Source, names: list[str]) -> dict[str, list[Any]]:

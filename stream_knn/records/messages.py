@@ -13,7 +13,7 @@ from stream_knn.config import Config
 from stream_knn.records.batches import name_unnamed
 from stream_knn.records.coercion import Column, Faults
 from stream_knn.records.conversion import MAX_AHEAD, RowWriter, convert
-from stream_knn.records.filters import SKIP, Filters
+from stream_knn.records.filters import SKIP
 from stream_knn.records.paths import lookup
 from stream_knn.records.schema import ALL_ROLES, RecordSchema
 from stream_knn.records.serde import connect, debezium
@@ -56,10 +56,10 @@ class Decoded(NamedTuple):
 
 class MessageReader:
     def __init__(self, config: Config) -> None:
-        self._config, self._schema, self._filters = config, RecordSchema(config), Filters(config)
+        self._config, self._schema = config, RecordSchema(config)
         self._changes, self._id_field = self._schema.debezium, self._schema.id_field
         self._writers = {role: RowWriter(self._schema, role) for role in ALL_ROLES}
-        self._fields = [*self._schema.fields, *self._filters.fields]
+        self._fields = [*self._schema.fields, *self._schema.filters.fields]
         self._fields += [debezium.OPERATION] * self._changes
         # The keys to take from each message: whole dotted paths, and their first steps.
         heads = [field.partition(".")[0] for field in self._fields]
@@ -86,7 +86,7 @@ class MessageReader:
         undecoded: Faults = {}
         rows, tombstones = self._rows(values, undecoded)
         columns = self._columns(rows)
-        assigned = self._filters.assign(columns, len(values), roles)
+        assigned = self._schema.filters.assign(columns, len(values), roles)
         operations = columns[debezium.OPERATION] if self._changes else None
         if operations is not None:
             debezium.adjust_roles(assigned, operations, self._config)
@@ -134,7 +134,7 @@ class MessageReader:
         return batch, faults
 
     def _rows(self, values: Sequence[bytes | None], faults: Faults) -> tuple[list[Row], list[int]]:
-        """For each message, its values at `_keys`; and the positions of the tombstones."""
+        """Each message's values at `_keys`, and the positions of the tombstones."""
         rows, tombstones = self._plain_rows(values), []
         # Only a message that showed none of its fields can be anything but a plain record.
         if self._absent in rows:

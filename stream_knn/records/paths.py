@@ -1,7 +1,7 @@
 """Finds a field, which may be a dotted path, in a record or among a table's columns."""
 
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 from stream_knn.errors import UserError
@@ -9,7 +9,7 @@ from stream_knn.errors import UserError
 Record = Mapping[str, Any]
 
 # How far into a record `leaves` looks for fields to propose.
-_MAX_DEPTH: Final = 8
+_MAX_NESTING: Final = 8
 _NAMES_SHOWN: Final = 12
 
 
@@ -25,23 +25,26 @@ def lookup(record: Any, path: str, default: Any = None) -> Any:
     return default
 
 
-def locate(field: str, names: Sequence[str]) -> tuple[int, str] | None:
-    """The position of the column that holds a field, and the path to follow within its cells.
+def locate(fields: Iterable[str], names: Sequence[str]) -> dict[str, tuple[int, str]]:
+    """For each field that is found: its column's position, and the path to follow in its cells.
 
     Case and stray spaces count only to tell two columns apart.
     """
-    head, _, rest = field.partition(".")
-    for name, path in ((field, ""), (head, rest)):
-        found = [at for at, each in enumerate(names) if each == name]
-        found = found or [at for at, each in enumerate(names) if fold(each) == fold(name)]
-        if len(found) > 1:
-            raise UserError(f"{len(found)} columns are named {name!r}; rename all but one")
-        if found:
-            return found[0], path
-    return None
+    places = {}
+    for field in fields:
+        head, _, rest = field.partition(".")
+        for name, path in ((field, ""), (head, rest)):
+            found = [at for at, each in enumerate(names) if each == name]
+            found = found or [at for at, each in enumerate(names) if fold(each) == fold(name)]
+            if len(found) > 1:
+                raise UserError(f"{len(found)} columns are named {name!r}; rename all but one")
+            if found:
+                places[field] = found[0], path
+                break
+    return places
 
 
-def leaves(record: Record, prefix: str = "", depth: int = _MAX_DEPTH) -> Iterator[str]:
+def leaves(record: Record, prefix: str = "", depth: int = _MAX_NESTING) -> Iterator[str]:
     """The dotted path of each field in a record."""
     for key, value in record.items():
         if isinstance(value, dict) and depth:

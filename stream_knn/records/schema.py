@@ -1,6 +1,7 @@
 """Which fields a config reads, by which rule, and where in a batch each one goes."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, Final, NamedTuple
 
 from stream_knn.batch import ASK, FORGET, OUTCOME, QUERY, SAMPLE
@@ -81,6 +82,10 @@ class RecordSchema:
         either = " or ".join(self.label_fields)
         self.no_label = f"{either}: is missing, so there is nothing to learn"
 
+    @cached_property
+    def filters(self) -> Filters:
+        return Filters(self.config)
+
     def fields_read_by(self, *rules: type[Coercer]) -> set[str]:
         return {each.field for each in self.readings if isinstance(each.rule.plain, rules)}
 
@@ -90,7 +95,7 @@ class RecordSchema:
         for reading in self.readings:
             if role in reading.used:
                 rules.setdefault(reading.field, reading.rule.plain)
-        return dict.fromkeys(Filters(self.config).fields, CategoryText()) | rules
+        return dict.fromkeys(self.filters.fields, CategoryText()) | rules
 
     def with_day_order(self, parts: Iterable[Mapping[str, Column]]) -> "RecordSchema":
         """The schema that reads dates such as 03/04/2024 in the order that a table shows."""

@@ -63,12 +63,10 @@ def _labeled(table: Any) -> tuple[Any, list[Any]]:
 def table_columns(table: Any, fields: Iterable[str]) -> tuple[dict[str, Column], int]:
     """The columns that the table has for these fields, and its number of rows."""
     table, labels = _labeled(table)
-    names = [str(label) for label in labels]
     columns: dict[str, Column] = {}
-    for field in fields:
-        if place := locate(field, names):
-            column = to_column(table[labels[place[0]]], field)
-            columns[field] = [lookup(each, place[1]) for each in column] if place[1] else column
+    for field, (at, path) in locate(fields, list(map(str, labels))).items():
+        column = to_column(table[labels[at]], field)
+        columns[field] = [lookup(each, path) for each in column] if path else column
     lengths = {field: len(column) for field, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise UserError(f"the columns differ in length: {lengths}")

@@ -26,16 +26,17 @@ from stream_knn.records.coercion import (
 DAY: Final = 86400.0
 _EPOCH: Final = datetime(1970, 1, 1)
 _YEAR_1980: Final = 315532800.0
-# The years 2 to 9998, which every zone can express.
-_EARLIEST, _LATEST = -62104060800.0, 253370764800.0
+# Every zone can express the times between these.
+_YEAR_2, _YEAR_9999 = -62104060800.0, 253370764800.0
+# An epoch from this size on is in the next smaller unit.
 # As seconds this is the year 5138, and as milliseconds 1973, so the units cannot be confused.
 _NEXT_UNIT: Final = 1e11
 _PER_SECOND: Final = {"epoch_s": 1.0, "epoch_ms": 1e3, "epoch_us": 1e6, "epoch_ns": 1e9}
-# With "epoch_d", smaller numbers count days. Larger ones keep their meaning, as in Debezium.
+# With "epoch_d", numbers below this count days. Larger ones keep their meaning, as in Debezium.
 _MAX_DAYS: Final = 3e6
 # The years 1980 to 2100, in the days that spreadsheets count.
 _SERIAL_DATES: Final = (29220, 73051)
-_LONGEST_TIME: Final = 64
+_LONGEST_TIME: Final = 64  # characters; no real spelling comes near it
 # Two-digit years from this one are in the 1900s, as in POSIX.
 _PIVOT: Final = 69
 
@@ -148,7 +149,7 @@ class Time(Coercer):
             (each for each in _PER_SECOND.values() if number < _NEXT_UNIT * each), 1.0
         )
         seconds = number / per_second
-        if isinstance(value, bool | bytes) or seconds < _EARLIEST or seconds > _LATEST:
+        if isinstance(value, bool | bytes) or seconds < _YEAR_2 or seconds > _YEAR_9999:
             raise TypeError
         if seconds < _YEAR_1980 and not self._per_second:
             serial = _SERIAL_DATES[0] < number < _SERIAL_DATES[1]
@@ -194,7 +195,7 @@ def calendar(time: Time, zone: str | None, part: Callable[[datetime], float]) ->
     tz = ZoneInfo(zone) if zone else UTC
 
     def local(seconds: float) -> float:
-        in_range = _EARLIEST <= seconds <= _LATEST
+        in_range = _YEAR_2 <= seconds <= _YEAR_9999
         return part(datetime.fromtimestamp(seconds, tz)) if in_range else nan
 
     return Transformed(time, local)

@@ -9,8 +9,8 @@ import numpy as np
 from stream_knn.arrays import Array
 
 _HEIGHT: Final = 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 36, 10, 42
-_TICKS: Final = 5
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 36, 10, 42  # margins, with room for the labels
+_AXIS_STEPS: Final = 5
 
 
 class Line(NamedTuple):
@@ -75,8 +75,10 @@ def _text(x: float | str, y: float, text: str, anchor: str) -> str:
 
 def _ticks(axis: Axis, series: list[Array]) -> list[float]:
     if axis.top:
-        return [axis.top * tick / _TICKS for tick in range(_TICKS + 1)]
+        return [axis.top * tick / _AXIS_STEPS for tick in range(_AXIS_STEPS + 1)]
     highest = max(float(np.fmax.reduce(each, initial=0)) for each in series) or 1.0
-    power = 10 ** np.floor(np.log10(highest / _TICKS))
-    step = next(power * each for each in (1, 2, 2.5, 5, 10, 20) if power * each * _TICKS >= highest)
+    power = 10 ** np.floor(np.log10(highest / _AXIS_STEPS))
+    step = next(
+        power * each for each in (1, 2, 2.5, 5, 10, 20) if power * each * _AXIS_STEPS >= highest
+    )
     return [step * tick for tick in range(int(np.ceil(highest / step)) + 1)]

@@ -45,8 +45,7 @@ class CsvFile:
         return set(self._places(fields))
 
     def _places(self, fields: Collection[str]) -> dict[str, int]:
-        places = {field: locate(field, self.names) for field in fields}
-        return {field: place[0] for field, place in places.items() if place and not place[1]}
+        return {field: at for field, (at, path) in locate(fields, self.names).items() if not path}
 
     def chunks(self, fields: Collection[str], numbers: Collection[str] = ()) -> Iterator[Chunk]:
         places, formats = self._places(fields), NumberFormats()
@@ -120,7 +119,7 @@ class CsvFile:
         )
 
     def _check_last_row(self, parts: Iterator[tuple[Any, Faults]]) -> Iterator[tuple[Any, Faults]]:
-        """The last row may sum up the others, or have swallowed them. Both would pass unseen."""
+        """Catch a last row that holds totals, or whose open quote has swallowed other rows."""
         last = None
         for part in parts:
             if len(part[0]):

@@ -25,7 +25,7 @@ class Header(NamedTuple):
     """The lines above the first data row."""
 
 
-class _Row(NamedTuple):
+class _SplitLine(NamedTuple):
     cells: list[str]
     end: int
     """The number of its last line, from 1."""
@@ -52,27 +52,27 @@ def find_header(lines: Iterable[str], expected: Collection[str]) -> Header | Non
     return Header(separator, [name or f"column{n}" for n, name in enumerate(names, 1)], end)
 
 
-def _split(lines: list[str], separator: str) -> list[_Row]:
+def _split(lines: list[str], separator: str) -> list[_SplitLine]:
     reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), []
     with suppress(csv.Error):  # A cell too long for this module ends the sample.
         for cells in islice(reader, _SNIFFED_ROWS):
             if any(cells := [cell.strip() for cell in cells]):
-                rows.append(_Row(cells, reader.line_num))
+                rows.append(_SplitLine(cells, reader.line_num))
     return rows
 
 
-def _usual_width(rows: list[_Row]) -> int:
+def _usual_width(rows: list[_SplitLine]) -> int:
     counts = Counter(len(row.cells) for row in rows)
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def _regularity(rows: list[_Row]) -> tuple[int, int]:
+def _regularity(rows: list[_SplitLine]) -> tuple[int, int]:
     """How many rows a separator splits alike, and into how many cells."""
     width = _usual_width(rows)
     return (sum(len(row.cells) == width for row in rows), width) if width > 1 else (0, 0)
 
 
-def _header_position(rows: list[_Row], width: int, expected: set[str]) -> int:
+def _header_position(rows: list[_SplitLine], width: int, expected: set[str]) -> int:
     """The row with the most expected names; failing that, the first that names every column."""
     # The first column is left out, because an exported index has no name.
     used = [at for at in range(1, width) if any(any(row.cells[at : at + 1]) for row in rows)]

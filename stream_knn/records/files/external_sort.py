@@ -12,15 +12,15 @@ from stream_knn.arrays import Array
 KeyedColumns = list[Array]
 """Columns of equal length. The first is the key: complex, sorted by real then imaginary part."""
 
-RUN_BYTES: Final = 64 << 20
+_RUN_BYTES: Final = 64 << 20
 # A merge holds about one block of each run, so this sets its memory as a share of the data.
-BLOCKS_IN_RUN: Final = 256
+_BLOCKS_IN_RUN: Final = 256
 # The Python object behind an entry, such as an id.
 _OBJECT_BYTES: Final = 64
 
 
 class ExternalSorter:
-    def __init__(self, run_bytes: int = RUN_BYTES) -> None:
+    def __init__(self, run_bytes: int = _RUN_BYTES) -> None:
         self._run_bytes = run_bytes
         self._held: list[KeyedColumns] = []
         self._held_bytes = 0
@@ -44,12 +44,13 @@ class ExternalSorter:
                 yield self._sort_held()
             return
         self._write_run()
-        blocks, step = sorted(self._blocks), BLOCKS_IN_RUN // 2
+        blocks, step = sorted(self._blocks), _BLOCKS_IN_RUN // 2
         with self._spill as spill:
             for start in range(0, len(blocks), step):
                 for _, _, offset, length in blocks[start : start + step]:
                     spill.seek(offset)
-                    self._held.append([_thaw(*each) for each in _decode(spill.read(length))])
+                    frozen = msgspec.msgpack.decode(spill.read(length))
+                    self._held.append([_thaw(*each) for each in frozen])
                 rows = self._sort_held()
                 if start + step < len(blocks):
                     # No block that is still unread has a key below the next one's first.
@@ -64,7 +65,7 @@ class ExternalSorter:
         keys = np.concatenate([rows[0] for rows in held])
         order = np.argsort(keys, kind="stable")
         if self._spill is None and len(held) == 1 and (order[1:] > order[:-1]).all():
-            return held[0]  # as for a file with no times
+            return held[0]  # A file with no times is in order already.
         return [np.concatenate(parts).take(order, axis=0) for parts in zip(*held, strict=True)]
 
     def _write_run(self) -> None:
@@ -72,15 +73,12 @@ class ExternalSorter:
             return
         self._spill = self._spill or tempfile.TemporaryFile()  # noqa: SIM115
         rows = self._sort_held()
-        size = -(-len(rows[0]) // BLOCKS_IN_RUN)
+        size = -(-len(rows[0]) // _BLOCKS_IN_RUN)
         for start in range(0, len(rows[0]), size):
             packed = msgspec.msgpack.encode([_freeze(each[start : start + size]) for each in rows])
             first = rows[0][start]
             self._blocks.append((first.real, first.imag, self._spill.tell(), len(packed)))
             self._spill.write(packed)
-
-
-_decode: Final = msgspec.msgpack.Decoder().decode
 
 
 def _freeze(column: Array) -> tuple[str, tuple[int, ...], Any]:

@@ -25,7 +25,7 @@ class ParquetFile:
         self._step = min(_MOST_ROWS, CHUNK_BYTES * rows // size + 1)
 
     def present(self, fields: Collection[str]) -> set[str]:
-        return {field for field in fields if locate(field, self.names)}
+        return set(locate(fields, self.names))
 
     def chunks(self, fields: Collection[str], numbers: Collection[str] = ()) -> Iterator[Chunk]:
         with (

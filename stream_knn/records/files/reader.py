@@ -1,4 +1,4 @@
-"""Reads a file as a config describes it: batches in file order, less the rows that are unusable."""
+"""Reads a file as a config describes it: batches in file order, without its unusable rows."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -19,7 +19,7 @@ from stream_knn.records.files.csv import CsvFile
 from stream_knn.records.files.jsonl_msgpack import MessageFile
 from stream_knn.records.files.parquet import ParquetFile
 from stream_knn.records.files.source import Chunk, Source, format_of
-from stream_knn.records.filters import ITEM, SKIP, Filters
+from stream_knn.records.filters import ITEM, SKIP
 from stream_knn.records.paths import no_column
 from stream_knn.records.rejections import RejectionLog
 from stream_knn.records.schema import RecordSchema
@@ -55,16 +55,16 @@ class FileReader:
     def __init__(self, config: Config, path: Path, role: int = ITEM) -> None:
         self.path, self.role, self.config = path, role, config
         self.rows, self.skipped, self.rejections = 0, 0, RejectionLog()
-        schema, self._filters = RecordSchema(config), Filters(config)
+        schema = RecordSchema(config)
         self.itemized = config.when.outcome is None and config.when.sample is None
         wanted = [each.field for each in schema.readings if role in each.used]
-        wanted += self._filters.fields
+        wanted += schema.filters.fields
         self._source = open_source(path, wanted, schema.debezium)
         self._fields = self._source.present([*wanted, *[debezium.OPERATION] * schema.debezium])
         self.timed = schema.time_field in self._fields
         self.label_timed = schema.label_time_field in self._fields
         self._require_columns(schema)
-        others = schema.fields_read_by(Text, Vector, Time) | set(self._filters.fields)
+        others = schema.fields_read_by(Text, Vector, Time) | set(schema.filters.fields)
         self.numbers = (schema.fields_read_by(Number) - others) & self._fields
         if times := schema.fields_read_by(Time) & self._fields:
             schema = schema.with_day_order(chunk.columns for chunk in self._source.chunks(times))
@@ -75,7 +75,7 @@ class FileReader:
         readings = [each for each in schema.readings if role in each.used and not each.optional]
         if role == OUTCOME:  # Its query may have brought the times from which its labels count.
             readings = [r for r in readings if role in r.needed or r.field in schema.label_fields]
-        needed = [each.field for each in readings] + self._filters.fields
+        needed = [each.field for each in readings] + schema.filters.fields
         needed += [schema.id_field] * (not self.itemized)
         for target in self.config.targets.values():
             if target.kind == "deadline":
@@ -119,7 +119,7 @@ class FileReader:
     def _roles(self, chunk: Chunk) -> Array:
         when = self.config.when
         served = {QUERY, *[OUTCOME] * (when.outcome is not None), *[SAMPLE] * bool(when.sample)}
-        roles = self._filters.assign(chunk.columns, chunk.size, served)
+        roles = self.schema.filters.assign(chunk.columns, chunk.size, served)
         if debezium.OPERATION in self._fields:
             debezium.adjust_roles(roles, chunk.columns[debezium.OPERATION], self.config)
         if self.itemized:

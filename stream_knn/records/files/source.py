@@ -12,7 +12,7 @@ from stream_knn.arrays import Array
 from stream_knn.errors import UserError
 from stream_knn.records.coercion import Column, Faults
 
-# How much of a file is read at a time. It bounds a row of a CSV file too.
+# How much of a file is read at a time. No row of a CSV file may be longer.
 CHUNK_BYTES: Final = 4 << 20
 
 _COMPRESSIONS: Final = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}

@@ -25,7 +25,7 @@ try:
 except ImportError:
     raise ConfigError('kafka.format = "avro" needs the avro extra: pip install ".[avro]"') from None
 
-_PREFIX: Final = struct.Struct(">BI")
+_FRAMING: Final = struct.Struct(">BI")
 _TIMEOUT_SECONDS: Final = 5
 _CACHED_SCHEMAS: Final = 1024
 # The registry's own code for an unknown id. Any other 404 means a wrong URL, not a bad message.
@@ -72,12 +72,12 @@ class AvroDecoder:
         self._schema = lru_cache(_CACHED_SCHEMAS)(self._fetch)
 
     def decode(self, message: bytes) -> Any:
-        if len(message) < _PREFIX.size or message[0]:
+        if len(message) < _FRAMING.size or message[0]:
             raise ValueError("it does not start with a zero byte and a schema's id")
-        if (number := _PREFIX.unpack_from(message)[1]) > _LAST_SCHEMA_ID:
+        if (number := _FRAMING.unpack_from(message)[1]) > _LAST_SCHEMA_ID:
             raise ValueError(_UNKNOWN_SCHEMA)
         schema = self._schema(number)
-        body = io.BytesIO(message[_PREFIX.size :])
+        body = io.BytesIO(message[_FRAMING.size :])
         try:
             record = fastavro.schemaless_reader(body, schema)
         except (EOFError, LookupError, ArithmeticError, MemoryError):
@@ -112,21 +112,21 @@ class AvroEncoder:
         self._parsed = fastavro.parse_schema(self._schema)
 
     @cached_property
-    def _prefix(self) -> bytes:
+    def _framing(self) -> bytes:
         with self._registry.asking() as client:
             number = client.register_schema(self._subject, Schema(json.dumps(self._schema), "AVRO"))
-        return _PREFIX.pack(0, number)
+        return _FRAMING.pack(0, number)
 
     def encode(self, value: object) -> bytes:
         record = msgspec.to_builtins(value)
         message = io.BytesIO()
-        message.write(self._prefix)
+        message.write(self._framing)
         fastavro.schemaless_writer(message, self._parsed, _nest(record) if self._nests else record)
         return message.getvalue()
 
     def read_back(self, message: bytes) -> Any:
         """Decode a message that has this encoder's schema."""
-        return fastavro.schemaless_reader(io.BytesIO(message[_PREFIX.size :]), self._parsed)
+        return fastavro.schemaless_reader(io.BytesIO(message[_FRAMING.size :]), self._parsed)
 
 
 def _topic_schema(config: Config, topic: str) -> Any:
