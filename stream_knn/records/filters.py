@@ -20,7 +20,7 @@ _TEXT: Final = Text()
 class Filters:
     def __init__(self, config: Config) -> None:
         when = config.when
-        # Where several match, the first wins: what is cancelled or delivered is no longer asked.
+        # Where several match, the first wins: what is canceled or delivered is no longer asked.
         given = {FORGET: when.forget, OUTCOME: when.outcome, SAMPLE: when.sample, QUERY: when.query}
         self._tests = {
             role: {
