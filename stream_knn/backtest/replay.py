@@ -10,8 +10,8 @@ import numpy as np
 
 from stream_knn.backtest.notices import notices
 from stream_knn.backtest.scoreboard import Scoreboard
-from stream_knn.backtest.summary import Drift, JoinSummary, Summary
-from stream_knn.backtest.timeline import Events, Timeline
+from stream_knn.backtest.summary import BacktestSummary, DriftSummary, JoinSummary
+from stream_knn.backtest.timeline import Timeline
 from stream_knn.config import Config
 from stream_knn.engine import Engine
 from stream_knn.prediction import Predictions
@@ -23,12 +23,12 @@ MAX_DRIFT_LISTED: Final = 200
 _EXAMPLE_POOL: Final = 200
 
 Progress = Callable[[str, int, int | None], None]
-"""Is told the stage, how much of it is done, and its total if that is known."""
+"""A callback that is told the stage, how much of it is done, and its total if that is known."""
 
 
 @dataclass
 class Backtest:
-    summary: Summary
+    summary: BacktestSummary
     engine: Engine
     scoreboard: Scoreboard
     latest: Predictions | None
@@ -45,13 +45,12 @@ def replay(
 ) -> Backtest:
     """Backtest a file. The first `warm_up` share of its queries is answered but not scored."""
     timeline = Timeline(config, Path(path), lambda rows: on_progress("Reading", rows, None))
-    unscored = int(timeline.queries * warm_up)
-    engine, board = Engine(config), Scoreboard(config, timeline, unscored)
-    drift: list[Drift] = []
-    latest, refused = None, _Refusals(timeline)
+    engine, board = Engine(config), Scoreboard(config, timeline, int(timeline.queries * warm_up))
+    drift: list[DriftSummary] = []
+    latest = None
     for events in timeline:
         predictions = engine.process(events.batch)
-        refused.note(events, predictions)
+        timeline.reject(events, predictions.refused)
         drift += _drift(engine, predictions, board.answered)[: MAX_DRIFT_LISTED - len(drift)]
         board.add(events, predictions)
         if latest is None or len(predictions) >= min(len(latest), _EXAMPLE_POOL):
@@ -59,27 +58,12 @@ def replay(
         if on_predictions is not None:
             on_predictions(predictions)
         on_progress("Replaying", board.answered, timeline.queries)
-    return Backtest(_summarize(engine, timeline, board, unscored, drift), engine, board, latest)
+    return Backtest(_summarize(engine, timeline, board, drift), engine, board, latest)
 
 
-class _Refusals:
-    """Counts rows past the engine's limit on classes or keys among the rejected ones, once each."""
-
-    def __init__(self, timeline: Timeline) -> None:
-        self._reader = timeline.reader
-        self._rows: set[int] = set()
-
-    def note(self, events: Events, predictions: Predictions) -> None:
-        for position, cause in predictions.refused:
-            if (row := int(events.rows[position])) not in self._rows:
-                self._rows.add(row)
-                self._reader.rejections.add(row, cause)
-        self._reader.rejections.check(self._reader.path, self._reader.rows)
-
-
-def _drift(engine: Engine, predictions: Predictions, answered: int) -> list[Drift]:
+def _drift(engine: Engine, predictions: Predictions, answered: int) -> list[DriftSummary]:
     return [
-        Drift(
+        DriftSummary(
             answered + int(np.count_nonzero(predictions.counts["learned"] < event.learned)),
             event.time if event.time is not None and np.isfinite(event.time) else None,
             event.key,
@@ -91,17 +75,17 @@ def _drift(engine: Engine, predictions: Predictions, answered: int) -> list[Drif
 
 
 def _summarize(
-    engine: Engine, timeline: Timeline, board: Scoreboard, unscored: int, drift: list[Drift]
-) -> Summary:
+    engine: Engine, timeline: Timeline, board: Scoreboard, drift: list[DriftSummary]
+) -> BacktestSummary:
     config, reader, stats, targets = engine.config, timeline.reader, engine.stats(), board.targets()
     join = JoinSummary(stats.waiting, stats.overdue, stats.expired, stats.unmatched + stats.early)
-    return Summary(
+    return BacktestSummary(
         name=config.name,
         rows=reader.rows,
         rejected=reader.rejections.count,
         skipped=reader.skipped,
         queries=board.answered,
-        warm_up=unscored,
+        warm_up=board.warm_up,
         learned=stats.learned,
         index=stats.index,
         targets=targets,

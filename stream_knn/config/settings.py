@@ -6,8 +6,9 @@ import msgspec
 from msgspec import Meta, field
 
 from stream_knn.config.base import SECONDS, Name, Section, Share, Span
-from stream_knn.config.columns import Feature, Target
+from stream_knn.config.features import Feature
 from stream_knn.config.kafka import Kafka
+from stream_knn.config.targets import Target
 
 MAX_NEIGHBORS = 1000
 MAX_LISTED = 32
@@ -40,7 +41,7 @@ class When(Section, kw_only=True):
     forget: Filter | None = None
 
 
-class Join(Section, kw_only=True):
+class JoinSettings(Section, kw_only=True):
     max_age: Span | None = None
     size: Count = 1_000_000
 
@@ -50,7 +51,7 @@ class Join(Section, kw_only=True):
         return float(60 * SECONDS["d"] if self.max_age is None else self.max_age)
 
 
-class Window(Section, kw_only=True):
+class WindowSettings(Section, kw_only=True):
     size: Count = 50_000
     max_age: Span | None = None
 
@@ -95,8 +96,8 @@ class Config(Section, kw_only=True):
     targets: Annotated[dict[str, Target], Meta(min_length=1, max_length=32)]
     fields: Fields = field(default_factory=Fields)
     when: When = field(default_factory=When)
-    join: Join = field(default_factory=Join)
-    window: Window = field(default_factory=Window)
+    join: JoinSettings = field(default_factory=JoinSettings)
+    window: WindowSettings = field(default_factory=WindowSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     kafka: Kafka = field(default_factory=Kafka)
 
@@ -107,17 +108,17 @@ class Config(Section, kw_only=True):
                 target.field = target.field or name
         answers = {target.field: name for name, target in self.targets.items() if target.field}
         for name, feature in self.features.items():
-            if feature.kind in ("hour", "weekday"):
-                feature.field = feature.field or self.fields.time or "time"
-            elif feature.kind not in ("location", "duration"):
-                feature.field = feature.field or name
+            if default := feature.traits.default_field:
+                defaults = {"name": name, "time": self.fields.time or "time"}
+                feature.field = feature.field or defaults[default]
             if feature.field in answers:
                 raise ValueError(
                     f"features.{name} reads the same field as targets.{answers[feature.field]}, "
                     "which gives the answer away; remove the feature"
                 )
-        kinds = [feature.kind for feature in self.features.values()]
-        if self.model.metric == "cosine" and kinds != ["vector"] and set(kinds) != {"number"}:
+        kinds = [feature.traits for feature in self.features.values()]
+        fits = all(each.cosine and (each.geometry == "number" or len(kinds) == 1) for each in kinds)
+        if self.model.metric == "cosine" and not fits:
             raise ValueError('model.metric = "cosine" takes one vector feature, or only numbers')
 
     @property

@@ -1,13 +1,13 @@
 """The rules that turn a field's values into numbers, text and vectors.
 
-A rule is defined by `one`. Its `_quick` only gets the same result for a whole column at once, and
-raises where it cannot.
+A rule is defined by its method `one`, which reads one value. Its method `_quick` is a shortcut that
+gives the same results for a whole column at once, and raises if it cannot.
 """
 
 import re
 import reprlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
@@ -55,7 +55,7 @@ def as_list(column: Column) -> Sequence[Any]:
 def as_floats(column: Sequence[Any]) -> Array:
     """Each value as `float` reads it, and None as NaN."""
     read = np.empty(len(column))
-    try:  # Twice as quick as NumPy, but for numbers alone.
+    try:  # This is twice as quick as NumPy, but takes only numbers.
         struct.Struct(f"{len(column)}d").pack_into(read.data, 0, *column)
     except struct.error:
         return np.fromiter(column, np.float64, len(column))
@@ -67,12 +67,21 @@ class Coercer:
 
     blank: Any = nan
 
+    @property
+    def plain(self) -> "Coercer":
+        """The rule that only reads the field, without computing anything from its value."""
+        return self
+
     def one(self, value: Any) -> Any:
         """The value as the engine takes it, or `blank`. Raises ValueError with the cause."""
         raise NotImplementedError
 
     def _quick(self, column: Column) -> Array:
-        return self._array(list(map(self.one, as_list(column))))
+        raise NotImplementedError
+
+    def _by_value(self, column: Sequence[Any], distinct: set[Any]) -> Array:
+        read = {value: self.one(value) for value in distinct}
+        return self._array(list(map(read.__getitem__, column)))
 
     def _array(self, entries: list[Any]) -> Array:
         return np.fromiter(entries, object if self.blank is None else np.float64, len(entries))
@@ -129,6 +138,25 @@ class Number(Coercer):
         return read
 
 
+class Transformed(Coercer):
+    """A function of a number or time that is present. It may raise ValueError with a cause."""
+
+    def __init__(self, rule: Coercer, function: Callable[[float], float]) -> None:
+        self._rule, self._function = rule, function
+
+    @property
+    def plain(self) -> Coercer:
+        return self._rule
+
+    def one(self, value: Any) -> float:
+        number = self._rule.one(value)
+        return self._function(number) if number == number else nan
+
+    def _quick(self, column: Column) -> Array:
+        numbers = self._rule._quick(column).tolist()
+        return self._array([self._function(each) if each == each else nan for each in numbers])
+
+
 class Vector(Coercer):
     """A list of numbers, or in a text file its JSON. One with a gap is missing as a whole."""
 
@@ -146,7 +174,7 @@ class Vector(Coercer):
             return self.blank
         if len(value) != len(self.blank):
             raise ValueError(f"expected {len(self.blank)} numbers, got {len(value)}")
-        vector, faults = _COMPONENT.many(value)
+        vector, faults = Number().many(value)
         for position, cause in faults.items():
             raise ValueError(f"at position {position}, {cause}")
         return self.blank if np.isnan(vector.sum()) else vector
@@ -201,20 +229,21 @@ class Text(Coercer):
             types = set(map(type, column)) - {str, type(None)}
             if len(types) > 1:
                 raise ValueError
-        read = {value: self.one(value) for value in distinct}
-        return self._array(list(map(read.__getitem__, column)))
+        return self._by_value(column, distinct)
 
 
-class Words(Text):
-    """A category as text."""
-
+class CategoryText(Text):
     longest = MAX_CATEGORY
 
 
-class Category(Words):
+class Category(CategoryText):
     """A category as its code."""
 
     blank = nan
+
+    @property
+    def plain(self) -> Coercer:
+        return CategoryText(self.lenient)
 
     def one(self, value: Any) -> float:
         text = Text.one(self, value)
@@ -253,6 +282,3 @@ def _spell(value: Any) -> str:
     if isinstance(value, UUID | date):
         return str(value)
     raise ValueError(f"{show(value)} is not text, a number or a boolean")
-
-
-_COMPONENT: Final = Number()
