@@ -12,7 +12,7 @@ from stream_knn.arrays import Array
 from stream_knn.batch import category_code
 from stream_knn.config import Target
 from stream_knn.jit.basics import NONE
-from stream_knn.jit.compile import inline
+from stream_knn.jit.compile import spliced
 from stream_knn.prediction import ClassNames
 from stream_knn.structs import Struct
 from stream_knn.window import ALIVE
@@ -138,7 +138,7 @@ def select_slots(array: Array, former: Array) -> Array:
     return moved
 
 
-@inline
+@spliced
 def find_slots(table: Array, given: Array, labels: Array) -> bool:
     """Copy an event's labels, with a slot in place of each class. False if a class has none."""
     for target in range(len(labels)):
@@ -153,7 +153,7 @@ def find_slots(table: Array, given: Array, labels: Array) -> bool:
     return True
 
 
-@inline
+@spliced
 def count_members(table: Array, labels: Array, change: int, version: int) -> bool:
     """Count a sample in (`change` 1) or out (-1). True if that left a class with none."""
     is_vacated = False

@@ -28,7 +28,7 @@ class Clock(Struct):
 @inline
 def advance(clock: Clock, time: float) -> float:
     """Take in a record's time, and return the reading. It falls back if the times do."""
-    remember(clock.ring, clock.ordered, clock.seen, time)
+    remember(clock.ring[:], clock.ordered[:], clock.seen, time)
     clock.seen += 1
     if clock.seen > 1:
         clock.reading = clock.ordered[min(clock.seen, CLOCK_MEMORY) // 4]

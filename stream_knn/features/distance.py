@@ -9,7 +9,7 @@ from stream_knn.arrays import Array
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.features.kinds import DISCRETE, LINEAR, SPHERICAL
 from stream_knn.features.scaling import Scales
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import inline, spliced
 from stream_knn.jit.simd import (
     Vec,
     add_up,
@@ -169,7 +169,7 @@ def vector_difference(vector: LongVector, power: float, first: Array, second: Ar
     return weight * _root(_total(sums, power), power)
 
 
-@inline
+@spliced
 def leading_square(vector: LongVector, first: Array, second: Array) -> float:
     """A quick lower bound on a squared Euclidean distance, from the start of a long vector."""
     squares = repeat(np.float32(0), _FLOAT32_LANES)
@@ -198,7 +198,7 @@ def _add_lanes(sums: Vec, differences: Vec, power: float) -> Vec:
     return sums + (differences if power == 1 else _raise(differences, power))
 
 
-@helper
+@spliced
 def _raise(bases: Vec, power: float) -> Vec:
     """Whole and half powers take a few multiplications; any other takes a call for each lane."""
     if power % 0.5:
@@ -259,7 +259,7 @@ def flat_differences(columns: Array, at: int, flat: int, first: Array, second: A
     return where(gaps == gaps, capped, where(remote > typical, remote, typical))
 
 
-@inline
+@spliced
 def distance(
     metric: DistanceParams,
     scalars: Array,

@@ -8,7 +8,7 @@ from stream_knn.arrays import Array, aligned_empty
 from stream_knn.features.distance import DistanceParams, distance
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.index.topk import LIST_LANES
-from stream_knn.jit.compile import inline
+from stream_knn.jit.compile import inline, spliced
 from stream_knn.structs import Struct, Structs
 from stream_knn.window import WindowColumns
 
@@ -97,7 +97,7 @@ def is_visible(samples: WindowColumns, request: SearchRequest, seq: int) -> bool
     )
 
 
-@inline
+@spliced
 def distance_to(
     samples: WindowColumns, metric: DistanceParams, searches: SearchBatch, search: int, seq: int
 ) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.engine.estimators.level import OUTLIER, ROUNDING, TINY
 from stream_knn.jit.basics import clamp, clip
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.jit.order_statistics import insert_sorted, remember
 from stream_knn.structs import Struct
 
@@ -73,7 +73,7 @@ def usual_error(now: Band, then: Band) -> float:
     return max(then.error, now.error / _OUTGROWN) if then.is_ready else now.error
 
 
-@inline
+@spliced
 def shift_to_median(band: Band, estimate: PointEstimate) -> float:
     """What to add to a center that aims at the mean.
 
@@ -117,7 +117,7 @@ def update(
     )
     now.error += max(step, 1 / _ERROR_MEMORY) * (size - now.error)
     now.bias += step * (clip(error, OUTLIER) - now.bias)
-    remember(intervals.ring, intervals.ordered, intervals.seen, clip(error, _MAX_ERROR))
+    remember(intervals.ring[:], intervals.ordered[:], intervals.seen, clip(error, _MAX_ERROR))
     intervals.seen += 1
     _take_quantiles(intervals)
 
@@ -148,6 +148,6 @@ def restart(intervals: Intervals) -> None:
             if abs(ring[at]) <= _ORDINARY_ERROR:
                 break
             ring[at], donor = ring[donor], (donor + 1) % count
-        insert_sorted(intervals.ordered, at, ring[at])
+        insert_sorted(intervals.ordered[:], at, ring[at])
     intervals.level = intervals.miss_rate
     _take_quantiles(intervals)

@@ -8,7 +8,7 @@ teach the model a pattern that is not there. One incident is no habit, and a hab
 import math
 from typing import Final
 
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import spliced
 from stream_knn.structs import Struct
 
 _MEMORY: Final = 256
@@ -32,12 +32,12 @@ class Lateness(Struct):
     """When an outcome last came so late."""
 
 
-@inline
+@spliced
 def count_overdue(lateness: Lateness) -> None:
     lateness.reversals *= 1 - 1 / _MEMORY
 
 
-@helper
+@spliced
 def lapse(lateness: Lateness, now: float) -> None:
     longest = max(lateness.allowed, _LONGEST * math.exp(lateness.log_usual))
     if now - lateness.last > _LAPSE * longest:
@@ -45,7 +45,7 @@ def lapse(lateness: Lateness, now: float) -> None:
         lateness.first = lateness.last = 0.0
 
 
-@helper
+@spliced
 def count_on_time(lateness: Lateness, due: float, now: float, is_reversal: bool) -> None:
     """Take in an outcome that met its deadline, and that came at `now`."""
     if not now > due:

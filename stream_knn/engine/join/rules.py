@@ -95,13 +95,13 @@ def index_awaited(awaited: HashMap, ids: Array, times: Array) -> None:
             put(awaited, ids[at] | 1, at)
 
 
-@inline
+@spliced
 def _fill_gaps(target: Array, source: Array) -> None:
     for at in range(len(target)):
         target[at] = source[at] if math.isnan(target[at]) else target[at]
 
 
-@helper
+@spliced
 def _merge(units: Array, known: Array, given: Array) -> None:
     """Update an item's labels from an outcome.
 
@@ -171,7 +171,7 @@ def _end_wait(join: JoinState, queries: JoinBuffer, row: int, due: float, now: f
         release(join, queries.ends[0], query)
 
 
-@helper
+@spliced
 def _pass_due(
     join: JoinState, queries: JoinBuffer, notes: JoinBuffer, given: JoinInput, output: JoinOutput
 ) -> None:
@@ -219,7 +219,7 @@ def _confirm(status: JoinStatus, notes: JoinBuffer, row: int, starts: Array, tim
             notes.starts[row, target] = starts[target]
 
 
-@inline
+@spliced
 def _is_undelivered(units: Array, labels: Array) -> bool:
     """Whether a joined item was learned as late, and its outcome is yet to come."""
     found = False
@@ -228,7 +228,7 @@ def _is_undelivered(units: Array, labels: Array) -> bool:
     return found
 
 
-@helper
+@spliced
 def _take_query(
     join: JoinState, queries: JoinBuffer, notes: JoinBuffer, given: JoinInput, output: JoinOutput
 ) -> None:
@@ -255,7 +255,7 @@ def _take_query(
         _give_labels(output.events, row, notes, note, join.units)
 
 
-@helper
+@spliced
 def _take_label(
     join: JoinState, queries: JoinBuffer, notes: JoinBuffer, given: JoinInput, output: JoinOutput
 ) -> bool:
@@ -308,7 +308,7 @@ def _take_forget(
     record_erasure(erasures, event, item_time)
 
 
-@inline
+@spliced
 def _move_watermark(watermark: Clock, units: Array, event: EventHeader) -> float:
     """Take in a label that closed an item, and return the time that is now sure to have passed."""
     time = event.happened_at

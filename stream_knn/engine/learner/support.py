@@ -61,7 +61,7 @@ def _count_as_remote(reference: Array, remoteness: np.float32) -> int:
     return int(count)
 
 
-@inline
+@spliced
 def _score_support(support: Support, remoteness: np.float32) -> float:
     """The earliest third is left out: a nearly empty window made those samples look remote."""
     used = min(_REFERENCE, max(_MIN_REFERENCE, 2 * support.entered // 3))
@@ -71,7 +71,7 @@ def _score_support(support: Support, remoteness: np.float32) -> float:
     return count / used
 
 
-@inline
+@spliced
 def _is_outside(fences: Structs[Fence], point: Array) -> bool:
     """A feature that has little weight, or none yet, can still be out of all range."""
     is_outside = False
@@ -80,7 +80,7 @@ def _is_outside(fences: Structs[Fence], point: Array) -> bool:
     return is_outside
 
 
-@inline
+@spliced
 def _widen(fences: Structs[Fence], point: Array) -> None:
     for column, fence in enumerate(fences):
         if point[column] == point[column]:

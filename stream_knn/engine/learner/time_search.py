@@ -9,12 +9,12 @@ The functions here take and return rows of the window, not sequence numbers.
 import numpy as np
 
 from stream_knn.engine.clock import CLOCK_MEMORY
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.structs import Structs
 from stream_knn.window import ALIVE, SampleHeader
 
 
-@helper
+@spliced
 def known_by(headers: Structs[SampleHeader], lo: int, hi: int, time: float) -> int:
     """The end of the window as it stood at `time`; a label known at that very time is in.
 
@@ -56,7 +56,7 @@ def _is_fresh(headers: Structs[SampleHeader], row: int, hi: int, cutoff: float) 
     return headers[row].died_at == ALIVE and not is_older(headers, row, hi, cutoff)
 
 
-@helper
+@spliced
 def first_since(headers: Structs[SampleHeader], lo: int, hi: int, cutoff: float) -> int:
     """The start of the window less the samples that were learned before `cutoff`."""
     if lo == hi or not is_older(headers, lo, hi, cutoff):

@@ -9,7 +9,7 @@ from stream_knn.arrays import Array
 from stream_knn.engine.classes import count_members
 from stream_knn.engine.learner.time_search import is_older
 from stream_knn.engine.stats import Counters
-from stream_knn.jit.compile import helper, inline, kernel
+from stream_knn.jit.compile import helper, inline, kernel, spliced
 from stream_knn.jit.hashmap import ABSENT, HashMap, lookup, mix_bits, put, remove
 from stream_knn.prediction import FEATURE_FLAGS, MISSING, UNSEEN
 from stream_knn.structs import Struct, Structs
@@ -118,7 +118,7 @@ def _first_value(feature: FeatureStatus, scalars: Array, vector: Array) -> float
     return value
 
 
-@inline
+@spliced
 def has_rare_feature(features: Structs[FeatureStatus], scalars: Array, vector: Array) -> bool:
     found = False
     for feature in features:
@@ -126,7 +126,7 @@ def has_rare_feature(features: Structs[FeatureStatus], scalars: Array, vector: A
     return found
 
 
-@inline
+@spliced
 def flag_features(state: WindowState, scalars: Array, vector: Array, flags: Array) -> None:
     """Flag the features that a query lacks though samples have them, and its unseen categories."""
     for at, feature in enumerate(state.features):

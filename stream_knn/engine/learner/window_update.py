@@ -31,7 +31,7 @@ from stream_knn.engine.learner.window_state import (
 )
 from stream_knn.index.search_batch import SearchBatch, SearchRequest
 from stream_knn.jit.basics import NONE, copy_row
-from stream_knn.jit.compile import helper, inline, kernel
+from stream_knn.jit.compile import helper, inline, kernel, spliced
 from stream_knn.jit.hashmap import ABSENT, MAX_LOAD, expect, lookup, mix_bits
 from stream_knn.window import ALIVE, WindowColumns
 
@@ -114,7 +114,7 @@ def is_drawn(seq: int, one_in: int) -> bool:
     return seq < _DRAW_ALL_UNTIL or (mix_bits(seq) >> 8) & (one_in - 1) == 0
 
 
-@helper
+@spliced
 def _request_answer(
     samples: WindowColumns, state: WindowState, searches: SearchBatch, count: int, query: Event
 ) -> None:
@@ -130,7 +130,7 @@ def _request_answer(
         request.size += samples.headers[seq - samples.base].died_at != ALIVE
 
 
-@helper
+@spliced
 def _request_evaluation(
     samples: WindowColumns, status: LearnerStatus, searches: SearchBatch, count: int, earlier: int
 ) -> int:
@@ -161,7 +161,7 @@ def _request_evaluation(
     return count
 
 
-@helper
+@spliced
 def _request_retraction(
     samples: WindowColumns,
     status: LearnerStatus,
@@ -194,7 +194,7 @@ def _request_retraction(
     return True
 
 
-@helper
+@spliced
 def _draft(samples: WindowColumns, event: Event, row: int, earlier: int) -> int:
     """Complete a free row that has an event's labels. Return a bit for each that is news.
 
@@ -225,7 +225,7 @@ def _draft(samples: WindowColumns, event: Event, row: int, earlier: int) -> int:
     return NONE if repeats else news
 
 
-@inline
+@spliced
 def _after_forgetting(samples: WindowColumns, state: WindowState, row: int) -> int:
     """Count a forgotten sample. Returns what else must be rid of it, or DONE."""
     status = state.status[0]

@@ -7,7 +7,7 @@ from stream_knn.features.distance import DistanceParams
 from stream_knn.index.search_batch import SearchBatch, SearchRequest, distance_to, is_visible
 from stream_knn.index.topk import insert_neighbor
 from stream_knn.jit.basics import NONE
-from stream_knn.jit.compile import inline, kernel
+from stream_knn.jit.compile import inline, kernel, spliced
 from stream_knn.jit.simd import prefetch
 from stream_knn.structs import Structs
 from stream_knn.window import WindowColumns
@@ -48,7 +48,7 @@ def _fetch(samples: WindowColumns, chains: NodeSamples, node: int) -> None:
             prefetch(samples.vectors[row], component)
 
 
-@inline
+@spliced
 def _sees_enough(
     samples: WindowColumns, request: SearchRequest, chains: NodeSamples, nodes: Array, needed: int
 ) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array, aligned_empty, slide
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import helper, spliced
 from stream_knn.jit.simd import bits, count_from, lesser, load, lowest, repeat, store
 from stream_knn.structs import Struct, Structs
 from stream_knn.window import WindowColumns
@@ -92,7 +92,7 @@ class Blocks(NamedTuple):
         )
 
 
-@inline
+@spliced
 def _draw_boxes(blocks: Blocks, block: int, written: np.uint64) -> None:
     """Draw a block's box around its `written` lanes, and widen the box of its run to match."""
     run, lane = block // BLOCK, block % BLOCK

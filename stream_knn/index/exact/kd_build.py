@@ -7,7 +7,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.features.kinds import DISCRETE
 from stream_knn.index.exact.blocks import BLOCK, RUN, Blocks, write_blocks
-from stream_knn.jit.compile import helper, kernel
+from stream_knn.jit.compile import helper, kernel, spliced
 from stream_knn.jit.hashmap import mix_bits
 from stream_knn.jit.simd import (
     bits,
@@ -54,7 +54,7 @@ def seal(samples: WindowColumns, blocks: Blocks, start: int, stop: int) -> None:
     blocks.segments[runs] = start, stop
 
 
-@helper
+@spliced
 def _widest_column(given: KdInput, order: Array) -> int:
     """The column in which samples differ most. Absolute differences keep outliers from deciding."""
     points = given.points
@@ -91,7 +91,7 @@ def _move_front(keys: Array, order: Array, start: int, stop: int, pivot: np.floa
     return int(np.int64(edge))
 
 
-@helper
+@spliced
 def _select(keys: Array, order: Array, start: int, stop: int, middle: int) -> None:
     """Reorder so that no key before `middle` exceeds one after it."""
     draw = start

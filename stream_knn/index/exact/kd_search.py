@@ -28,7 +28,7 @@ from stream_knn.index.exact.refine import (
 )
 from stream_knn.index.search_batch import SearchBatch
 from stream_knn.index.topk import most_promising
-from stream_knn.jit.compile import inline
+from stream_knn.jit.compile import inline, spliced
 from stream_knn.jit.simd import (
     as_int32,
     bits,
@@ -55,7 +55,7 @@ def _lanes_below(count: int) -> np.uint64:
     return (_ONE << np.uint64(min(max(count, 0), BLOCK))) - _ONE
 
 
-@inline
+@spliced
 def _list_runs(blocks: Blocks, point: Point, runs: Array, first: int, end: int, mask: int) -> None:
     """Key the runs from `first` to `end` so that the nearest, then the newest, is the lowest."""
     for start in range(first // BLOCK * BLOCK, end, BLOCK):
@@ -75,7 +75,7 @@ def _next_run(runs: Array, first: int, end: int, after: int) -> int:
     return int(np.int64(lowest(least)))
 
 
-@inline
+@spliced
 def kd_search(
     samples: WindowColumns,
     metric: DistanceParams,

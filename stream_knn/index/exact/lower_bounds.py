@@ -23,7 +23,7 @@ from stream_knn.features.distance import (
 )
 from stream_knn.features.kinds import CYCLIC, DISCRETE, LINEAR
 from stream_knn.index.exact.blocks import BLOCK, BlockColumn, Blocks
-from stream_knn.jit.compile import inline
+from stream_knn.jit.compile import inline, spliced
 from stream_knn.jit.simd import (
     Vec,
     add_product,
@@ -98,7 +98,7 @@ def bound_by(metric: DistanceParams, columns: Structs[BlockColumn]) -> Array:
     return directions
 
 
-@inline
+@spliced
 def prepare_point(
     blocks: Blocks, metric: DistanceParams, scalars: Array, out: Structs[PointColumn]
 ) -> Point:
@@ -155,7 +155,7 @@ def _fetch(values: Array, start: int) -> None:
     prefetch(values, start + BLOCK // 2)
 
 
-@inline
+@spliced
 def block_lower_bounds(values: Array, point: Point, upcoming: Array, limit: np.float32) -> Vec:
     """A lower bound for each sample of a block. The `upcoming` block is fetched meanwhile.
 

@@ -9,7 +9,7 @@ from stream_knn.features.distance import DistanceParams, leading_square
 from stream_knn.index.exact.blocks import BLOCK
 from stream_knn.index.search_batch import SearchBatch, SearchRequest, distance_to, is_visible
 from stream_knn.index.topk import LIST_LANES, insert_neighbor
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.jit.simd import (
     Vec,
     bits,
@@ -119,7 +119,7 @@ def _rank(best: Vec, bound: np.float32) -> Vec:
     return lesser(greater(shift_in(repeat(np.float32(0), BLOCK), best), bound), best)
 
 
-@inline
+@spliced
 def add_candidates(
     samples: WindowColumns,
     request: SearchRequest,

@@ -16,7 +16,7 @@ from stream_knn.index.exact.refine import MAX_CANDIDATES, SearchScratch, Sweep, 
 from stream_knn.index.search_batch import SearchBatch, SearchRequest, is_visible
 from stream_knn.index.topk import LIST_LANES
 from stream_knn.jit.basics import NONE
-from stream_knn.jit.compile import inline, kernel
+from stream_knn.jit.compile import inline, kernel, spliced
 from stream_knn.jit.simd import load, repeat, scratch, store
 from stream_knn.structs import Struct, Structs
 from stream_knn.window import WindowColumns
@@ -62,7 +62,7 @@ def _is_sliver(segment: Segment, lower: int, upper: int, reach: int, k: int) -> 
     return part > 0 and part * _BOUNDS_PER_DISTANCE * reach < bounded
 
 
-@inline
+@spliced
 def _measure_slivers(
     samples: WindowColumns,
     metric: DistanceParams,
@@ -96,7 +96,7 @@ def _measure_slivers(
     return lower, upper
 
 
-@inline
+@spliced
 def _begin_list(searches: SearchBatch, search: int, horizon: int) -> None:
     seqs, distances = searches.seqs[np.uint64(search)], searches.distances[np.uint64(search)]
     for at in range(0, seqs.shape[1], LIST_LANES):

@@ -14,7 +14,7 @@ from stream_knn.engine.estimators.adaptive.forecast import Forecast, LabelSummar
 from stream_knn.engine.estimators.level import LEVEL_LABELS, OUTLIER, TINY, Level, is_off
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.basics import clip
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.structs import Structs
 
 _MEMORY: Final = 20_000  # labels
@@ -58,12 +58,12 @@ def predict(state: State, forecast: Forecast) -> None:
         column.prior = smoothed(rate, forecast.then.seen) if forecast.item.is_class else rate
 
 
-@inline
+@spliced
 def update_lag(now: LabelSummary, late_by: int) -> None:
     now.lag += (late_by - now.lag) / min(now.seen + 1, _LAG_MEMORY)
 
 
-@helper
+@spliced
 def update_rates(state: State, truth: float) -> None:
     rates, now = state.rates[NOW], state.summaries[NOW]
     now.seen = min(now.seen + 1, _MAX_SEEN)
@@ -72,7 +72,7 @@ def update_rates(state: State, truth: float) -> None:
         rates[column] += step * ((column == truth) - rates[column])
 
 
-@helper
+@spliced
 def update_mean(state: State, truth: float, level: Level, spike: float) -> bool:
     """Move a number's mean and spread toward a label. True if they begin again from `level`."""
     mean, now = state.rates[NOW], state.summaries[NOW]

@@ -13,7 +13,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.jit.basics import NONE, copy_row
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import inline, spliced
 from stream_knn.structs import Struct
 
 NOW: Final = 0
@@ -43,7 +43,7 @@ def _checkpoint(ring: int, save: int) -> int:
     return _BLANK if save == 0 else _BLANK + 1 + ring * _RING + (save - 1) % _RING
 
 
-@helper
+@spliced
 def checkpoint_as_of(rings: Rings, stop: int) -> int:
     """The newest checkpoint that had learned from no sample at or after `stop`."""
     if rings.newest < stop:
@@ -55,7 +55,7 @@ def checkpoint_as_of(rings: Rings, stop: int) -> int:
     return _BLANK
 
 
-@helper
+@spliced
 def save_before(rings: Rings, tables: tuple[Array, ...], seq: int) -> None:
     """Save the present wherever that falls due before sample `seq` is learned from.
 

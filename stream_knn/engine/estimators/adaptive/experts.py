@@ -26,7 +26,7 @@ from stream_knn.engine.estimators.adaptive.forecast import (
 )
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.basics import fill
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import helper, spliced
 
 # An expert's weight falls by e for each 1 / _EAGERNESS of discounted loss that it is behind.
 _EAGERNESS: Final = 2.0
@@ -49,7 +49,7 @@ def new_state(encoding: FeatureEncoding, columns: int) -> State:
     return State(np.zeros((1, MAX_HORIZONS, len(KS))))
 
 
-@inline
+@spliced
 def _cast_vote(labels: Array, k: int, is_class: bool, vote: Array) -> float:
     """Weigh the j-th of the first k labels by k - j. Returns the total, which `vote` is times."""
     fill(vote, 0.0)

@@ -13,7 +13,7 @@ from stream_knn.engine.context import MAX_HORIZONS
 from stream_knn.engine.estimators.adaptive.forecast import DISCOUNT, NEAR, Forecast, ForecastItem
 from stream_knn.engine.estimators.adaptive.stacking import MIX_DOUBT
 from stream_knn.features.encoding import FeatureEncoding
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.structs import Struct, Structs
 
 _RANK: Final = 2  # the neighbor whose distance is compared
@@ -47,7 +47,7 @@ def _closeness(distances: Array, horizon: int) -> float:
     return ratio if ratio == ratio else 1.0
 
 
-@inline
+@spliced
 def _share(state: State, item: ForecastItem, distances: Array) -> float:
     """The fallback's share of the answer."""
     trust = 2 - item.near_loss * (1 - DISCOUNT) / (_GOOD_RECORD * item.baseline_loss + 1e-9)

@@ -29,7 +29,7 @@ from stream_knn.features.distance import (
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.features.kinds import DISCRETE
 from stream_knn.jit.basics import fill
-from stream_knn.jit.compile import helper
+from stream_knn.jit.compile import helper, spliced
 from stream_knn.jit.simd import load, scratch, store
 from stream_knn.window import WindowColumns
 
@@ -63,6 +63,10 @@ class DistanceGradient(NamedTuple):
     squares: Array
     frame: Array
     """[numbers, numbers]: from differences of numbers to the projected space; empty without it."""
+    flat_sums: Array
+    """Scratch: a sum for each flat column, and room for a SIMD store past the last."""
+    alongs: Array
+    """Scratch: a difference in the projected space."""
 
 
 class OnlineNCA:
@@ -74,7 +78,8 @@ class OnlineNCA:
         self._projection = np.eye(size)
         self._steps = 0
         latest, sums, squares = np.zeros((3, len(encoding.names) + size**2))
-        self.gradient = DistanceGradient(latest, sums, squares, np.zeros((size, size)))
+        room = np.zeros(encoding.flat + FLOAT64_LANES), np.zeros(size)
+        self.gradient = DistanceGradient(latest, sums, squares, np.zeros((size, size)), *room)
 
     @property
     def weights(self) -> Array:
@@ -155,7 +160,7 @@ class Neighborhood(NamedTuple):
     seqs: Array
 
 
-@helper
+@spliced
 def soft_vote_slopes(distances: Array, merits: Array, slopes: Array) -> bool:
     """Write the slope of the soft vote's merit by each squared distance. False if it has none.
 
@@ -184,7 +189,7 @@ def soft_vote_slopes(distances: Array, merits: Array, slopes: Array) -> bool:
     return True
 
 
-@helper
+@spliced
 def _add_gradient(
     gradient: DistanceGradient,
     metric: DistanceParams,
@@ -194,7 +199,7 @@ def _add_gradient(
 ) -> None:
     """Add each neighbor's slope times its squared differences, and times its projected products."""
     columns, out, size = metric.columns, gradient.latest, len(gradient.frame)
-    flat_sums, alongs = scratch(np.float64, metric.flat + FLOAT64_LANES), scratch(np.float64, size)
+    flat_sums, alongs = gradient.flat_sums, gradient.alongs
     fill(flat_sums, 0.0)
     for place, slope in enumerate(slopes):
         if slope != slope:
@@ -220,7 +225,7 @@ def _add_gradient(
         out[np.uint64(columns[FEATURE, column])] += flat_sums[column]
 
 
-@helper
+@spliced
 def _list_merits(forecast: Forecast, labels: Array, merits: Array) -> None:
     item, spread = forecast.item, forecast.then.spread
     for place, label in enumerate(labels):

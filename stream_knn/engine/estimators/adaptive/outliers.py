@@ -40,7 +40,7 @@ def tame_labels(forecast: Forecast, seqs: Array, mean: float, stats: TargetStats
     return is_pocket
 
 
-@helper
+@spliced
 def _mute_old_level(labels: Array, seqs: Array, since: int, center: float, limit: float) -> None:
     """Wild labels from before the level changed say nothing, however many or near they are."""
     for horizon in range(len(labels)):
@@ -88,7 +88,7 @@ def _drop_beyond(labels: Array, center: float, limit: float) -> None:
                 row[place] = np.nan if abs(row[place] - center) > limit else row[place]
 
 
-@helper
+@spliced
 def _nearly_constant(row: Array) -> float:
     """The value of a row whose labels are equal but for a few spikes; otherwise NaN."""
     usual, lead = np.nan, 0
@@ -100,7 +100,7 @@ def _nearly_constant(row: Array) -> float:
     return usual if odd <= _FEW < count - odd else np.nan
 
 
-@helper
+@spliced
 def _trim_extremes(labels: Array, spread: float) -> None:
     """In each horizon, pull a lone extreme number in toward the next, so that it sways no mean."""
     for horizon in range(len(labels)):

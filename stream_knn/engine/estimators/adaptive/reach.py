@@ -7,7 +7,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.engine.estimators.adaptive.forecast import KS, WIDER
 from stream_knn.jit.basics import clamp
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.jit.order_statistics import insert_sorted
 from stream_knn.jit.simd import scratch
 
@@ -27,7 +27,7 @@ def median_of(nearest: Array) -> float:
     return middle
 
 
-@helper
+@spliced
 def reach_of(nearest: Array, median: float, mix: float, error: float) -> tuple[float, float]:
     """A value's bounds, from the whole window's nearest labels and the experts' mix.
 

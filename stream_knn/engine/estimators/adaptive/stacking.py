@@ -23,7 +23,7 @@ from stream_knn.engine.estimators.adaptive.forecast import (
 from stream_knn.engine.estimators.level import WILD
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.basics import fill
-from stream_knn.jit.compile import helper, inline
+from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.jit.simd import scratch
 from stream_knn.structs import Struct, Structs
 
@@ -126,7 +126,7 @@ def update(state: State, forecast: Forecast) -> None:
         _step(fit, _STIFFNESS + (item.lag / _STIFF_LAG) ** 2)
 
 
-@helper
+@spliced
 def _step(fit: NewtonFit, stiffness: float) -> None:
     """Solve (curvature + stiffness) * move = gradient by Gauss-Jordan elimination, and move."""
     size, fading, move = STACKER_INPUTS, _STEP_EVERY / _MEMORY, fit.gradient

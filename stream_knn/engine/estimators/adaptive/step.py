@@ -45,7 +45,7 @@ from stream_knn.engine.output import TargetOutput
 from stream_knn.features.distance import DistanceParams
 from stream_knn.index.search_batch import SearchBatch
 from stream_knn.jit.basics import NONE, clamp
-from stream_knn.jit.compile import helper, inline, kernel
+from stream_knn.jit.compile import kernel, spliced
 from stream_knn.jit.simd import scratch
 from stream_knn.prediction import PROBABILITIES, VOTES, Answer
 from stream_knn.structs import Structs
@@ -75,7 +75,7 @@ def new_scratch(searches: SearchBatch, columns: int) -> ForecastScratch:
     )
 
 
-@helper
+@spliced
 def _gather_labels(samples: WindowColumns, seqs: Array, target: int, forecast: Forecast) -> bool:
     """Write each neighbor's label, or NaN. Returns whether the whole window has any.
 
@@ -93,7 +93,7 @@ def _gather_labels(samples: WindowColumns, seqs: Array, target: int, forecast: F
     return found > 0
 
 
-@helper
+@spliced
 def _deviation(labels: Array, horizon_shares: Array, center: float) -> float:
     """The neighbors' mean absolute deviation, over the horizons in use."""
     deviation = 0.0
@@ -107,7 +107,7 @@ def _deviation(labels: Array, horizon_shares: Array, center: float) -> float:
     return deviation
 
 
-@helper
+@spliced
 def _finish_number(
     forecast: Forecast, stats: TargetStats, is_pocket: bool, answer: Answer
 ) -> PointEstimate:
@@ -133,7 +133,7 @@ def _finish_number(
     return estimate
 
 
-@helper
+@spliced
 def _write_class(forecast: Forecast, target: TargetState, answer: Answer, shares: Array) -> None:
     final, votes, version = (
         forecast.columns["final"],
@@ -145,7 +145,7 @@ def _write_class(forecast: Forecast, target: TargetState, answer: Answer, shares
     write_shares(votes, target.class_slots, version, shares[VOTES])
 
 
-@inline
+@spliced
 def _effective_horizon(item: ForecastItem, horizons: int, size: int) -> int:
     """The geometric mean of the horizons, each by its share of the vote."""
     total = 0.0
