@@ -38,7 +38,7 @@ def kafka(start_kafka):
 @pytest.fixture(scope="session")
 def broker(request):
     """A client of Apache Kafka where there is one, and otherwise of the embedded broker."""
-    from stream_knn.kafka.embedded import embedded_broker
+    from stream_knn.kafka.tools.embedded import embedded_broker
     from tests.brokers.client import Client
 
     with ExitStack() as stack:

@@ -14,7 +14,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from stream_knn.config import load_config
-from stream_knn.kafka.routes import Routes
+from stream_knn.kafka.topology import Topology
 from tests.brokers.service import ROOT, environment
 from tests.kafka.configs import queries, samples
 
@@ -149,7 +149,7 @@ def test_the_workers_pod_mounts_what_the_image_and_the_config_name(manifests):
     mounts = {mount["name"]: mount["mountPath"] for mount in worker["volumeMounts"]}
     (file,) = manifests["ConfigMap"]["data"]
     config = load_config(DEPLOY / "kubernetes" / file)
-    Routes(config).check_config()
+    Topology(config).check_config()
     assert worker["args"] == ["run", f"{mounts['config']}/{file}"]
     assert os.path.dirname(config.kafka.sasl.password_file) == mounts["kafka"]
     assert os.path.dirname(image_setting("STATE_DIR")) == mounts["state"]
@@ -169,10 +169,12 @@ else:
     import llvmlite.binding
     llvmlite.binding.get_host_cpu_name = lambda: "another-model"
     launch.prepare()
-import numba
-from stream_knn.kafka import partitioner
-partitioner.partitions_of([b""], 1)
-print(numba.typeof(partitioner._murmur2).dispatcher.stats.cache_misses.total())
+from numba.core import event
+from stream_knn.kafka.sink import partitioner
+with event.install_recorder("numba:compile") as recorder:
+    partitioner.partitions_of([b""], 1)
+modules = [each.data["dispatcher"].__module__ for _, each in recorder.buffer if each.is_start]
+print(modules.count(partitioner.__name__))
 """
 
 

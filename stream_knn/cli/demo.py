@@ -18,12 +18,13 @@ from stream_knn.cli.demo_orders import CONFIG, DISRUPTION_DAY, ORDERS_A_DAY, Ord
 from stream_knn.config import Config, load_config
 from stream_knn.errors import UserError
 from stream_knn.kafka import connection
-from stream_knn.kafka.embedded import embedded_broker
-from stream_knn.kafka.publisher import Publisher
-from stream_knn.kafka.routes import Routes
-from stream_knn.kafka.send import publishing
-from stream_knn.kafka.tail import read_predictions
-from stream_knn.kafka.topics import create_topics, delete_topics
+from stream_knn.kafka.ops import monitor
+from stream_knn.kafka.sink.producer import Producer
+from stream_knn.kafka.tools.embedded import embedded_broker
+from stream_knn.kafka.tools.send import publishing
+from stream_knn.kafka.tools.tail import read_predictions
+from stream_knn.kafka.tools.topics import create_topics, delete_topics
+from stream_knn.kafka.topology import Topology
 from stream_knn.kafka.worker import Settings, Worker
 
 Answer = dict[str, Any]
@@ -36,7 +37,7 @@ CLEAN_UP_SECONDS: Final = 2.0
 def run_demo(bootstrap: str | None) -> None:
     console = Console(highlight=False, markup=False)
     # The story below takes the place of the worker's status lines.
-    logging.getLogger("stream_knn.kafka.monitor").setLevel(logging.ERROR)
+    monitor.log.setLevel(logging.ERROR)
     with ExitStack() as stack:
         address = bootstrap or stack.enter_context(embedded_broker())
         name = f"stream-knn-demo-{secrets.token_hex(3)}"
@@ -52,7 +53,7 @@ def run_demo(bootstrap: str | None) -> None:
 
 
 async def _run(config: Config, folder: Path, console: Console, is_ours: bool) -> None:
-    topics = Routes(config).topics
+    topics = Topology(config).topics
     try:
         async with publishing(config, topics):
             pass
@@ -76,7 +77,7 @@ async def _run(config: Config, folder: Path, console: Console, is_ours: bool) ->
 
 
 async def _tell(
-    config: Config, sink: Publisher, source: AsyncIterator[list[ConsumerRecord]], console: Console
+    config: Config, sink: Producer, source: AsyncIterator[list[ConsumerRecord]], console: Console
 ) -> None:
     async def publish(topic: str | None, records: list[dict[str, Any]]) -> None:
         assert topic is not None

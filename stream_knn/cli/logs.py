@@ -7,6 +7,22 @@ from datetime import UTC, datetime
 # Causes quote users' data, which must not move the cursor or forge a line.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
 
+# Users filter JSON logs by `logger`, so a module that has moved keeps the name that it had.
+LOGGER_NAMES = {
+    f"stream_knn.{module}": f"stream_knn.{name}"
+    for module, name in {
+        "kafka.group.assignor": "kafka.standing",
+        "kafka.group.standby": "kafka.standby",
+        "kafka.ops.monitor": "kafka.monitor",
+        "kafka.shards.catalog": "kafka.store",
+        "kafka.shards.manager": "kafka.store",
+        "kafka.shards.recovery": "kafka.recovery",
+        "kafka.shards.shard": "kafka.shard",
+        "kafka.sink.producer": "kafka.publisher",
+        "state.directory": "state_folder",
+    }.items()
+}
+
 
 def printable(text: str) -> str:
     return text.translate(_CONTROLS)
@@ -26,7 +42,7 @@ class _Json(logging.Formatter):
             **getattr(record, "fields", {}),
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "logger": record.name,
+            "logger": LOGGER_NAMES.get(record.name, record.name),
             "message": record.getMessage(),
         }
         if record.exc_info:

@@ -105,7 +105,7 @@ def topics(
 ) -> None:
     """Create the missing topics, with retention enough to rebuild the model."""
     from stream_knn.kafka import connection
-    from stream_knn.kafka.topics import create_topics
+    from stream_knn.kafka.tools.topics import create_topics
 
     config = _load(config_path, bootstrap)
     found = connection.run(create_topics(config, partitions, replication_factor))
@@ -131,7 +131,7 @@ def send(
 ) -> None:
     """Publish a file's rows in the order of their event times."""
     from stream_knn.kafka import connection
-    from stream_knn.kafka.send import send_outbox, topic_for
+    from stream_knn.kafka.tools.send import send_outbox, topic_for
     from stream_knn.records.files.outbox import Outbox
 
     config = _load(config_path, bootstrap)
@@ -151,7 +151,7 @@ def tail(
     """Print predictions as JSON Lines, from the first, until Ctrl-C."""
     from stream_knn.cli.process import quit_on_signals
     from stream_knn.kafka import connection
-    from stream_knn.kafka.tail import copy_predictions
+    from stream_knn.kafka.tools.tail import copy_predictions
 
     quit_on_signals()
     config = _load(config_path, bootstrap)

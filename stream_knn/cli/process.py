@@ -51,7 +51,7 @@ def run_worker(config: "Config", settings: "Settings", http: tuple[str, int] | N
             asyncio.get_running_loop().add_signal_handler(number, stop)
         async with AsyncExitStack() as stack:
             if http:
-                from stream_knn.kafka.metrics import serve
+                from stream_knn.kafka.ops.http import serve
 
                 await stack.enter_async_context(serve(worker.monitor, *http))
             await worker.run()

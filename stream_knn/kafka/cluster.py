@@ -7,7 +7,8 @@ from typing import Final
 from aiokafka import AIOKafkaClient
 
 from stream_knn.errors import UserError
-from stream_knn.kafka.connection import CONNECT_SECONDS, BrokerError, Options
+from stream_knn.kafka.connection import CONNECT_SECONDS, BrokerError, Options, reach
+from stream_knn.kafka.topology import Counts
 
 # A broker that creates topics on first use needs a moment before it lists them.
 _CREATION_TRIES: Final = 15
@@ -16,27 +17,27 @@ _CREATION_PAUSE: Final = 0.2
 
 class Cluster:
     def __init__(self, options: Options, topics: Collection[str]) -> None:
-        self._client = AIOKafkaClient(**options)
-        self._topics = topics
-        self.partitions: dict[str, int] = {}
-        """The number of partitions of each topic that exists."""
+        self._client, self._options, self._topics = AIOKafkaClient(**options), options, topics
+        self.counts: Counts = {}
 
-    async def start(self, required: Collection[str]) -> None:
+    async def start(self, required: Collection[str], patience: float = 0) -> None:
+        await reach(self._options, patience)
         await self._client.bootstrap()
         self._client.set_topics(self._topics)
         for _ in range(_CREATION_TRIES):
             answered = await self.refresh()
             if barred := self._client.cluster.unauthorized_topics & set(required):
                 raise UserError(f"this login may not use the topic {', '.join(sorted(barred))}")
-            if not (missing := [topic for topic in required if topic not in self.partitions]):
+            if not (missing := self.missing(required)):
                 return
             if not answered:
+                addresses = ", ".join(f"{b.host}:{b.port}" for b in self._client.cluster.brokers())
                 raise BrokerError(
                     "the bootstrap server answers, but no broker at the addresses that it gives "
-                    f"({self._addresses()}); check the brokers' advertised.listeners"
+                    f"({addresses}); check the brokers' advertised.listeners"
                 )
             await asyncio.sleep(_CREATION_PAUSE)
-        raise UserError(f"no such topic: {', '.join(missing)}; `stream-knn topics` creates them")
+        raise UserError(f"no such topic: {missing}; `stream-knn topics` creates them")
 
     async def refresh(self) -> bool:
         """Ask again. False if no broker answered."""
@@ -46,11 +47,11 @@ class Cluster:
         except TimeoutError:
             return False
         found = {topic: self._client.cluster.partitions_for_topic(topic) for topic in self._topics}
-        self.partitions = {topic: len(numbers) for topic, numbers in found.items() if numbers}
+        self.counts = {topic: len(numbers) for topic, numbers in found.items() if numbers}
         return True
+
+    def missing(self, topics: Collection[str]) -> str:
+        return ", ".join(topic for topic in topics if topic not in self.counts)
 
     async def stop(self) -> None:
         await self._client.close()
-
-    def _addresses(self) -> str:
-        return ", ".join(f"{each.host}:{each.port}" for each in self._client.cluster.brokers())

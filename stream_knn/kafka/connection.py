@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Coroutine
 from typing import Any, Final, TypeVar
 
 from aiokafka.abc import AbstractTokenProvider
-from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.errors import (
     AuthenticationFailedError,
     IllegalSaslStateError,
@@ -16,10 +15,10 @@ from aiokafka.errors import (
     SaslAuthenticationFailed,
     UnsupportedSaslMechanismError,
 )
-from aiokafka.protocol.metadata import MetadataRequest
 
 from stream_knn.config.kafka import Kafka, Sasl, Tls
 from stream_knn.errors import ConfigError
+from stream_knn.kafka.aiokafka_internals import connect, lists_brokers, parse_hosts
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +27,9 @@ Options = dict[str, Any]
 
 REQUEST_SECONDS: Final = 30
 CONNECT_SECONDS: Final = 5.0
-RETRY_SECONDS: Final = 0.5
-CLOSE_SECONDS: Final = 1.0  # with the broker gone, a client's `stop` never returns
+RETRY_SECONDS: Final = 0.5  # after a fault that may last
+BACKOFF_SECONDS: Final = 0.1  # while a leader or a coordinator moves, which is usually quick
+_CLOSE_SECONDS: Final = 1.0  # with the broker gone, a client's `stop` never returns
 
 _REFUSALS: Final = (
     AuthenticationFailedError,
@@ -91,23 +91,21 @@ def _ssl_context(tls: Tls) -> ssl.SSLContext:
     return context
 
 
-async def reach(kafka: Kafka, options: Options, patience: float = 0) -> None:
-    """Wait until a broker answers.
-
-    aiokafka's own bootstrap hides why it failed, and a refused login must not be retried.
-    """
+async def reach(options: Options, patience: float = 0) -> None:
+    """Wait until a broker answers. A refused login is not tried again."""
+    bootstrap = options["bootstrap_servers"]
     try:
-        hosts = [(host, port) for host, port, _ in collect_hosts(kafka.bootstrap)]
+        hosts = parse_hosts(bootstrap)
         if not all(host and 0 < port < 1 << 16 and "/" not in host for host, port in hosts):
             raise ValueError
     except ValueError:
-        raise ConfigError(f"bootstrap = {kafka.bootstrap!r}: write it as HOST:PORT") from None
+        raise ConfigError(f"bootstrap = {bootstrap!r}: write it as HOST:PORT") from None
     deadline, warned = time.monotonic() + patience, False
     while True:
         for host, port in hosts:
             if (cause := await _try_broker(host, port, options)) is None:
                 return
-        problem = f"cannot reach Kafka at {kafka.bootstrap}: {cause}"
+        problem = f"cannot reach Kafka at {bootstrap}: {cause}"
         if time.monotonic() >= deadline:
             raise BrokerError(problem)
         if not warned:
@@ -118,12 +116,11 @@ async def reach(kafka: Kafka, options: Options, patience: float = 0) -> None:
 
 async def _try_broker(host: str, port: int, options: Options) -> str | None:
     """None if the broker serves us, else why it might not yet. Raises if it never will."""
-    settings = {name: value for name, value in options.items() if name != "bootstrap_servers"}
     connection = None
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            connection = await create_conn(host, port, **settings)
-            if not (await connection.send(MetadataRequest([]))).brokers:
+            connection = await connect(host, port, options)
+            if not await lists_brokers(connection):
                 raise KafkaError
     except _REFUSALS as error:
         cause = error.args[0] if error.args and isinstance(error.args[0], str) else error.message
@@ -159,6 +156,10 @@ async def finish_within(seconds: float, *work: Awaitable[Any]) -> None:
             log.debug("left unfinished: %r", task.exception())
 
 
+async def stop_clients(*clients: Any) -> None:
+    await finish_within(_CLOSE_SECONDS, *(each.stop() for each in clients))
+
+
 def run(main: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but never waits for a client that has lost its broker."""
     loop = asyncio.new_event_loop()
@@ -172,5 +173,5 @@ def run(main: Coroutine[Any, Any, T]) -> T:
         if leftovers := asyncio.all_tasks(loop):
             for task in leftovers:
                 task.cancel()
-            loop.run_until_complete(asyncio.wait(leftovers, timeout=CLOSE_SECONDS / 2))
+            loop.run_until_complete(asyncio.wait(leftovers, timeout=_CLOSE_SECONDS / 2))
         loop.close()

@@ -1,4 +1,4 @@
-"""What the worker is waiting for: said once, shown in its readiness, and never for ever."""
+"""Tracks what the worker is waiting for. Each fault is logged once, and none lasts for ever."""
 
 import asyncio
 import logging
@@ -21,8 +21,8 @@ PATIENCE_SECONDS: Final = 300.0
 
 
 class Health:
-    def __init__(self, patience: float = PATIENCE_SECONDS) -> None:
-        self._patience = patience
+    def __init__(self, config: Config, patience: float = PATIENCE_SECONDS) -> None:
+        self._patience, self._has_registry = patience, config.kafka.format == "avro"
         self._since: dict[str, float] = {}
         self.troubles: dict[str, str] = {}
         """For each thing that is at fault, the cause."""
@@ -39,6 +39,28 @@ class Health:
             self._since[what] = time.monotonic()
         self.troubles[what] = cause
 
+    async def back_off(self, what: str, error: Exception) -> None:
+        """Report a transient error and wait a moment. Any other error is raised."""
+        if not is_transient(error):
+            raise error
+        self.report(what, str(error) or "the broker does not answer")
+        await asyncio.sleep(RETRY_SECONDS)
+
+    async def run_codec(self, work: Callable[[], T]) -> T:
+        """Encode or decode by calling `work`. Avro may block on its registry, or find it down."""
+        if not self._has_registry:
+            return work()
+        while True:
+            try:
+                result = await asyncio.to_thread(work)
+            except RegistryUnavailable as error:
+                self.report("schema registry", str(error))
+                self.check_patience()
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                self.report("schema registry", None)
+                return result
+
     def check_patience(self) -> None:
         for what, since in self._since.items():
             if time.monotonic() - since > self._patience:
@@ -47,24 +69,8 @@ class Health:
                 )
 
 
-def is_passing(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Whether the same request may succeed later."""
     if isinstance(error, (TimeoutError, KafkaTimeoutError)):
         return True
     return isinstance(error, KafkaError) and bool(error.retriable)
-
-
-async def with_codec(config: Config, health: Health, work: Callable[[], T]) -> T:
-    """Run `work`, which encodes or decodes. Avro may block on its registry, or find it down."""
-    if config.kafka.format != "avro":
-        return work()
-    while True:
-        try:
-            result = await asyncio.to_thread(work)
-        except RegistryUnavailable as error:
-            health.report("schema registry", str(error))
-            health.check_patience()
-            await asyncio.sleep(RETRY_SECONDS)
-        else:
-            health.report("schema registry", None)
-            return result

@@ -1,89 +1,71 @@
-"""Asks the brokers for offsets: where partitions begin and end, and what the group has committed.
-
-aiokafka's own `committed` ignores an error that concerns the whole group, such as a coordinator
-that is still loading, and reports that there are no offsets. So that request is made here.
-"""
+"""Asks the brokers for offsets: where partitions begin and end, and what the group committed."""
 
 import asyncio
 import re
-from collections import defaultdict
 from collections.abc import Collection
-from typing import Final
+from typing import Final, NamedTuple
 
-from aiokafka import AIOKafkaClient, AIOKafkaConsumer, TopicPartition
-from aiokafka.client import CoordinationType
-from aiokafka.errors import KafkaError, UnknownTopicOrPartitionError, for_code
-from aiokafka.protocol.commit import OffsetFetchRequest
-from aiokafka.structs import OffsetAndMetadata
+from aiokafka import AIOKafkaClient, AIOKafkaConsumer, OffsetAndMetadata, TopicPartition
+from aiokafka.errors import KafkaError
 
-from stream_knn.kafka.connection import REQUEST_SECONDS, Options
-from stream_knn.kafka.feed import Cursor
+from stream_knn.kafka.aiokafka_internals import fetch_commits
+from stream_knn.kafka.connection import BACKOFF_SECONDS, REQUEST_SECONDS, Options
+from stream_knn.kafka.cursors import Cursor, Cursors
 
-_BACKOFF_SECONDS: Final = 0.1  # A coordinator usually moves or loads in well under a second.
-_MARK: Final = re.compile(r"(\d{1,18})@(-?\d{1,18})")  # A commit's metadata: offset@timestamp.
+_FINGERPRINT: Final = re.compile(r"(\d{1,18})@(-?\d{1,18})")  # as a commit's metadata has it
+
+
+class Extent(NamedTuple):
+    partition: TopicPartition
+    begin: int
+    end: int
+    """The last stable offset, where reading stops while a transaction is open."""
+    high_watermark: int
+    """The end, counting the messages of open transactions."""
 
 
 class Offsets:
     def __init__(self, group: str, options: Options) -> None:
         self._group = group
         self._client = AIOKafkaClient(**options)
-        self._consumer = AIOKafkaConsumer(**options, isolation_level="read_uncommitted")
+        self._stable = AIOKafkaConsumer(**options, isolation_level="read_committed")
+        self._unstable = AIOKafkaConsumer(**options, isolation_level="read_uncommitted")
 
     async def start(self) -> None:
-        await asyncio.gather(self._client.bootstrap(), self._consumer.start())
+        await asyncio.gather(self._client.bootstrap(), self._stable.start(), self._unstable.start())
 
     async def stop(self) -> None:
-        await asyncio.gather(self._client.close(), self._consumer.stop())
+        await asyncio.gather(self._client.close(), self._stable.stop(), self._unstable.stop())
 
     async def beginnings(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
-        return dict(await self._consumer.beginning_offsets(partitions))
+        return dict(await self._stable.beginning_offsets(partitions))
 
-    async def high_watermarks(
-        self, partitions: Collection[TopicPartition]
-    ) -> dict[TopicPartition, int]:
-        """Where the partitions end, counting the messages of transactions that are still open."""
-        return dict(await self._consumer.end_offsets(partitions))
+    async def extents(self, partitions: Collection[TopicPartition]) -> list[Extent]:
+        begins = await self.beginnings(partitions)
+        ends = await self._stable.end_offsets(partitions)
+        highs = await self._unstable.end_offsets(partitions)
+        return [Extent(each, begins[each], ends[each], highs[each]) for each in partitions]
 
-    async def committed(
-        self, partitions: Collection[TopicPartition]
-    ) -> dict[TopicPartition, Cursor]:
+    async def committed(self, partitions: Collection[TopicPartition]) -> Cursors:
         """A partition is left out only if the coordinator says that it has no offset."""
         async with asyncio.timeout(REQUEST_SECONDS):
             while True:
                 try:
-                    return await self._fetch_committed(partitions)
+                    commits = await fetch_commits(self._client, self._group, partitions)
+                    return {each: _as_cursor(*commits[each]) for each in commits}
                 except KafkaError as error:
                     if not error.retriable:
                         raise
-                await asyncio.sleep(_BACKOFF_SECONDS)
+                await asyncio.sleep(BACKOFF_SECONDS)
                 await self._client.force_metadata_update()
-
-    async def _fetch_committed(
-        self, partitions: Collection[TopicPartition]
-    ) -> dict[TopicPartition, Cursor]:
-        topics = defaultdict(list)
-        for topic, number in partitions:
-            topics[topic].append(number)
-        node = await self._client.coordinator_lookup(CoordinationType.GROUP, self._group)
-        response = await self._client.send(node, OffsetFetchRequest(self._group, [*topics.items()]))
-        # Before version 2, the group's error is repeated for each partition instead.
-        if code := getattr(response, "error_code", 0):
-            raise for_code(code)(self._group)
-        cursors = {}
-        for topic, entries in response.topics:
-            for number, offset, metadata, code in entries:
-                if code and for_code(code) is not UnknownTopicOrPartitionError:
-                    raise for_code(code)(topic)
-                if not code and offset >= 0:
-                    cursors[TopicPartition(topic, number)] = Cursor(offset, _mark_in(metadata))
-        return cursors
 
 
 def as_commit(cursor: Cursor) -> OffsetAndMetadata:
-    """The mark goes along, so that a worker that only hears of the offset can check its topic."""
-    return OffsetAndMetadata(cursor.offset, "{}@{}".format(*cursor.mark) if cursor.mark else "")
+    """The fingerprint goes along, so that other workers can recognize the offset's topic."""
+    metadata = "{}@{}".format(*cursor.fingerprint) if cursor.fingerprint else ""
+    return OffsetAndMetadata(cursor.offset, metadata)
 
 
-def _mark_in(metadata: str | None) -> tuple[int, int] | None:
-    found = _MARK.fullmatch(metadata or "")
-    return (int(found[1]), int(found[2])) if found else None
+def _as_cursor(offset: int, metadata: str | None) -> Cursor:
+    found = _FINGERPRINT.fullmatch(metadata or "")
+    return Cursor(offset, (int(found[1]), int(found[2])) if found else None)

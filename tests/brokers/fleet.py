@@ -48,7 +48,7 @@ class Fleet:
         await self._service.until(is_settled)
 
     def shares(self):
-        return {name: sorted(each.monitor.store.shards) for name, each in self.workers.items()}
+        return {name: sorted(each.monitor.manager.shards) for name, each in self.workers.items()}
 
     def files_with(self, text, name):
         """The names of the files in a folder that hold `text`."""

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgpack
 
 from stream_knn.config import load_config
-from stream_knn.kafka.routes import Routes
+from stream_knn.kafka.topology import Topology
 from stream_knn.kafka.worker import Settings, Worker
 from tests.brokers.apache import free_port
 from tests.brokers.client import WAIT_SECONDS, wait_for
@@ -76,7 +76,7 @@ class Service:
         self.topics = self.config.kafka.topics
         self._readers, self._processes, self._workers = {}, [], []
         if create:
-            client.create(Routes(self.config).topics, partitions)
+            client.create(Topology(self.config).topics, partitions)
 
     def configure(self, **sections):
         self.table |= sections

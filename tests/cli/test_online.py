@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import signal
 import socket
@@ -6,7 +7,8 @@ import sys
 
 import pytest
 
-from stream_knn.kafka.embedded import embedded_broker
+from stream_knn.cli.logs import LOGGER_NAMES
+from stream_knn.kafka.tools.embedded import embedded_broker
 from tests.brokers.service import COMMAND, as_toml, command, environment
 from tests.kafka.configs import JOINED, KEYED, LINE
 
@@ -33,6 +35,10 @@ def test_help_imports_nothing_heavy():
     code = "import sys, stream_knn.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, env=environment())
     assert not {"numpy", "numba", "aiokafka", "rich", "pyarrow"} & set(loaded.split())
+
+
+def test_each_module_that_keeps_an_earlier_logger_name_exists():
+    assert [module for module in LOGGER_NAMES if not importlib.util.find_spec(module)] == []
 
 
 SHARED = {"kafka": {"topics": {"queries": "events", "outcomes": "events"}}}

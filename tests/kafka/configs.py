@@ -10,6 +10,9 @@ LINE = {
 }
 JOINED = LINE | {"kafka": {"topics": {"outcomes": "outcomes"}}}
 KEYED = JOINED | {"fields": {"key": "shop"}}
+ADAPTIVE = LINE | {"model": {}}
+# Samples with 900 long class names, which make a prediction of over a megabyte.
+WORDY = [{"id": f"s{n}", "x": n, "y": f"{n:03}" + "あ" * 197} for n in range(900)]
 
 
 def samples(numbers, **fields):

@@ -9,12 +9,15 @@ import msgpack
 from aiokafka import TopicPartition
 
 from stream_knn.config import load_config
-from stream_knn.kafka.decoding import Decoder
-from stream_knn.kafka.feed import Cursor, Feed, take_step
+from stream_knn.kafka.cursors import Cursor
 from stream_knn.kafka.health import Health
-from stream_knn.kafka.routes import Routes
-from stream_knn.kafka.rows import Rows
-from stream_knn.kafka.shard import Shard
+from stream_knn.kafka.shards.manager import apply_step
+from stream_knn.kafka.shards.shard import Shard
+from stream_knn.kafka.source.buffer import PartitionBuffer
+from stream_knn.kafka.source.deserializer import Deserializer
+from stream_knn.kafka.source.merge import merge_ready
+from stream_knn.kafka.topology import Topology
+from tests.kafka.source.reading import Listed, merged
 from tests.simulation.scenario import Message
 
 
@@ -35,9 +38,9 @@ class Driver:
     def __init__(self, scenario, messages, watcher, **model):
         self._scenario, self._watcher = scenario, watcher
         self._config = config = load_config(scenario.table | {"model": model})
-        routes = Routes(config)
-        self._decoder = Decoder(config, routes, Health())
-        partitions = routes.partitions(dict.fromkeys(routes.roles, scenario.partitions))
+        self._topology = topology = Topology(config)
+        self._deserializer = Deserializer(config, Health(config))
+        partitions = topology.partitions(dict.fromkeys(topology.roles, scenario.partitions))
         self.logs = {partition: [] for partition in partitions}
         for message in messages:
             log, value = self.logs[TopicPartition(message.topic, message.partition)], message.value
@@ -70,10 +73,13 @@ class Driver:
 
     def _start(self, saved):
         self._shard = shard = Shard(self._config, None, saved)
-        self._feeds = []
+        self._buffers = []
         for partition, replied in self._replied.items():
             cursor = shard.cursors.setdefault(partition, Cursor(0))
-            self._feeds.append(Feed(partition, cursor, replied, cursor.offset, cursor.offset))
+            contents = self._topology.contents(partition.topic)
+            self._buffers.append(
+                PartitionBuffer(partition, cursor, replied, cursor.offset, contents)
+            )
         self._watcher.on_start({each: cursor.offset for each, cursor in shard.cursors.items()})
 
     def ends(self, partition):
@@ -88,33 +94,34 @@ class Driver:
     async def _catch_up(self):
         """Fetch in pieces of any size, each partition at its own pace, until nothing is left."""
         is_first = True
-        while is_first or any(feed.cursor.offset < feed.end for feed in self._feeds):
-            for feed in self._feeds:
+        while is_first or any(buffer.cursor.offset < buffer.end for buffer in self._buffers):
+            for buffer in self._buffers:
                 if is_first or self._chance.random() < 0.8:
-                    stable, high = self.ends(feed.partition)
-                    stop = min(stable, feed.fetched_to + self._chance.choice([9, 200, 5000, 5000]))
-                    records = self.logs[feed.partition][feed.fetched_to : stop]
-                    feed.receive(records, max(stop, feed.fetched_to), stable, high)
-            await self._decoder.refill(self._feeds)
+                    stable, high = self.ends(buffer.partition)
+                    stop = min(
+                        stable, buffer.fetched_to + self._chance.choice([9, 200, 5000, 5000])
+                    )
+                    records = self.logs[buffer.partition][buffer.fetched_to : stop]
+                    buffer.receive(Listed(records, stop), stable, high)
+            await self._deserializer.refill(self._buffers)
             is_first = False
-            if step := take_step(self._feeds):
+            if step := merge_ready(self._buffers):
                 self._apply(step)
 
     def _apply(self, step):
-        parts = [piece.rows for piece in step if piece.rows is not None]
-        records = Rows.merge(parts).records.tolist() if parts else []
+        records = both[0].records.tolist() if (both := merged(step)) else []
         with self._watcher.watching(self):
-            answers, _ = self._shard.apply(step)
-        replies = (
-            zip(answers.queries, answers.predictions.to_list(), strict=True) if answers else ()
-        )
+            outputs = apply_step([self._shard], step).outputs
+        replies = [
+            pair
+            for predictions, queries in outputs
+            for pair in zip(queries, predictions.to_list(), strict=True)
+        ]
         self._watcher.on_step(
             records, {(query.message.partition, query.offset): reply for query, reply in replies}
         )
-        for piece in step:
-            self._replied[piece.partition] = max(
-                self._replied[piece.partition], piece.cursor.offset
-            )
+        for part in step.slices:
+            self._replied[part.partition] = max(self._replied[part.partition], part.cursor.offset)
 
 
 def _written(record):

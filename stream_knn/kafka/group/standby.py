@@ -1,0 +1,109 @@
+"""Keeps this folder's copies of other workers' shards current, as Kafka Streams' standbys are.
+
+A copy that follows the topics loses nothing to their retention, and meets every tombstone. To spare
+memory the copies take turns: one is loaded, caught up and saved, and then the next. In a shared
+folder each shard is locked by its owner, so there is nothing to do.
+"""
+
+import asyncio
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Final
+
+from aiokafka.errors import KafkaError, OffsetOutOfRangeError
+
+from stream_knn.kafka.cursors import Cursor
+from stream_knn.kafka.group.assignor import ShardAssignor
+from stream_knn.kafka.health import is_transient
+from stream_knn.kafka.shards.catalog import CopySummary
+from stream_knn.kafka.shards.manager import ShardManager, apply_step
+from stream_knn.kafka.shards.recovery import Assignment, Recovery
+from stream_knn.kafka.shards.shard import Shard
+from stream_knn.kafka.source.merge import merge_ready
+from stream_knn.kafka.topology import Counts
+from stream_knn.state.directory import SnapshotFiles
+
+log = logging.getLogger(__name__)
+
+# A copy that is far behind is saved after so long, so that it does not keep the others waiting.
+_TURN_SECONDS: Final = 30.0
+
+
+class Standby:
+    """It reads through the fetcher and the deserializer of `recovery`, which must be its own."""
+
+    def __init__(self, recovery: Recovery, manager: ShardManager, assignor: ShardAssignor) -> None:
+        self._recovery, self._topology, self._assignor = recovery, recovery.topology, assignor
+        self._manager, self._catalog = manager, manager.catalog
+        # A thread of its own, so that no query waits for a copy to be loaded.
+        self._thread = ThreadPoolExecutor(1, "standby")
+        self._on_thread = partial(asyncio.get_running_loop().run_in_executor, self._thread)
+
+    async def start(self, shards: int) -> None:
+        await self._recovery.fetcher.start()
+        await self._on_thread(self._catalog.scan, shards)
+
+    def close(self) -> None:
+        """Wait for a write that is under way, and release the locks."""
+        self._thread.shutdown()
+
+    async def refresh(self, counts: Counts) -> bool:
+        """Give a turn to each shard that is not this worker's. False if any is still behind."""
+        are_current = True
+        for number in range(self._topology.shard_count(counts)):
+            if number in self._manager.shards:
+                continue
+            files = self._catalog.files(number)
+            try:
+                if summary := await self._on_thread(self._catalog.borrow, number, files):
+                    are_current &= await self._take_turn(number, files, summary, counts)
+            except (KafkaError, TimeoutError) as error:
+                if not isinstance(error, OffsetOutOfRangeError) and not is_transient(error):
+                    raise
+                log.debug("the copy of %s waits for its next turn: %r", files.name, error)
+            except OSError as error:
+                self._catalog.note_failure(files, error)
+            finally:
+                self._recovery.fetcher.assign([])
+                # Even if this task is canceled, the lock is held until the thread is done with it.
+                self._thread.submit(files.unlock)
+        return are_current
+
+    async def _take_turn(
+        self, number: int, files: SnapshotFiles, summary: CopySummary, counts: Counts
+    ) -> bool:
+        extents = await self._recovery.offsets.extents(self._topology.read_by(number, counts))
+        learned = self._topology.learned_by(number, counts)
+        begins = {each.partition: each.begin for each in extents if each.partition in learned}
+        if self._assignor.is_superseded(number, summary.caught_up(begins)):
+            log.warning(
+                "replacing %s: it may have missed a tombstone that Kafka has dropped, and another "
+                "worker has a better copy",
+                files.current,
+            )
+            await self._on_thread(self._catalog.remove, number, files)
+        elif all(summary.cursors.get(e.partition, Cursor(0)).offset == e.end for e in extents):
+            return True
+        shard = await self._on_thread(self._catalog.restore, number, files)
+        is_current = await self._catch_up(shard, counts)
+        await self._on_thread(
+            lambda: self._catalog.save(number, files, shard.state(), shard.has_forgotten)
+        )
+        return is_current
+
+    async def _catch_up(self, shard: Shard, counts: Counts) -> bool:
+        """Apply what the topics hold now. The shard's owner sends the replies."""
+        await self._recovery.resume([shard], counts, Assignment((), {}, {}, self._catalog.replied))
+        fetcher, deadline = self._recovery.fetcher, time.monotonic() + _TURN_SECONDS
+        buffers, busy = fetcher.buffers, False
+        while any(each.cursor.offset < each.first_end for each in buffers):
+            if time.monotonic() > deadline:
+                return False
+            await fetcher.poll(wait=not busy)
+            await self._recovery.deserializer.refill(buffers)
+            if step := merge_ready(buffers):
+                await self._on_thread(apply_step, [shard], step)
+            busy = bool(step) and any(each.has_work for each in buffers)
+        return True

@@ -1,0 +1,29 @@
+"""Kafka messages as the worker reads and writes them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from aiokafka import TopicPartition
+
+Headers = Sequence[tuple[str, bytes | None]]
+Message = tuple[bytes | None, bytes | None, Headers]  # the key, value and headers to write
+
+
+class KafkaRecord(Protocol):
+    """A message as it was fetched."""
+
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+
+
+class Failure(NamedTuple):
+    """A message that cannot be used, and so gets a dead letter."""
+
+    partition: TopicPartition
+    record: KafkaRecord
+    cause: str
+    id: str | None
+    is_query: bool

@@ -1,0 +1,1 @@
+"""Writes the output topics: predictions, error replies and dead letters."""

@@ -1,0 +1,66 @@
+"""Tracks the labels that the engine has not had yet, so that it takes none of them for late."""
+
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from stream_knn.arrays import Array
+from stream_knn.batch import OUTCOME, SAMPLE, Batch
+from stream_knn.engine.clock import READING, RECENT, advance_all, new_clock
+from stream_knn.jit.hashmap import hash_ids
+
+
+class AwaitedLabels(NamedTuple):
+    """The labels of one partition that are decoded and not applied. The arrays never change."""
+
+    offsets: Array
+    ids: Array
+    """int64 [n]: their `hash_ids`."""
+    times: Array
+
+    @staticmethod
+    def among(batch: Batch, offsets: Array, labels: Array) -> "AwaitedLabels":
+        """`labels` are the rows that `label_rows` found."""
+        ids = np.fromiter(hash_ids(batch.ids[labels]), np.uint64, len(labels))
+        return AwaitedLabels(offsets[labels], ids.view(np.int64), batch.label_time[labels])
+
+    @staticmethod
+    def concatenate(parts: Sequence["AwaitedLabels"]) -> "AwaitedLabels":
+        if len(parts) <= 1:
+            return parts[0] if parts else _NONE_AWAITED
+        return AwaitedLabels(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def from_offset(self, offset: int) -> "AwaitedLabels | None":
+        if offset > self.offsets[-1]:
+            return None
+        first = self.offsets.searchsorted(offset)
+        return AwaitedLabels(self.offsets[first:], self.ids[first:], self.times[first:])
+
+
+_NONE_AWAITED: Final = AwaitedLabels(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
+
+
+def label_rows(batch: Batch) -> Array:
+    is_label = (batch.roles == OUTCOME) | (batch.roles == SAMPLE)
+    return np.flatnonzero(is_label & ~np.isnan(batch.label_time))
+
+
+class LabelClock:
+    """The event time that one partition's labels have reached: its watermark, if in doubt."""
+
+    def __init__(self) -> None:
+        self._clock, self._highest = new_clock(), -np.inf
+
+    def update(self, batch: Batch, timestamps: Array, labels: Array) -> float:
+        """Take in the rows `labels`. Returns how far they take the clock past its highest reading.
+
+        A label cannot have become known after it was written, so its timestamp caps it.
+        """
+        last = labels[-RECENT:]
+        advance_all(self._clock, np.fmin(batch.label_time[last], timestamps[last]))
+        before, self._highest = self._highest, max(self._highest, self.read())
+        return self._highest - before if self._highest > before else 0.0
+
+    def read(self) -> float:
+        return float(self._clock[READING])
