@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import msgpack
 
-from stream_knn.warm_up import warm_up
+from stream_knn.kafka.group.member import SESSION_MS
 from tests.brokers.apache import ApacheKafka
 from tests.brokers.client import Client, wait_for
 from tests.brokers.service import PATIENCE_SECONDS, Service
@@ -31,7 +31,6 @@ WORKERS = 3
 PARTITIONS = 6
 SHOPS = 50
 BURSTS = 100
-FREEZE_SECONDS = 8  # longer than the group's session, so the frozen worker is expelled
 
 
 class Mode(NamedTuple):
@@ -54,6 +53,13 @@ class Plan:
     freezes: int = 1
     rebalances: int = 10
     broker_restarts: int = 3
+    session_ms: int = SESSION_MS
+    """How long the group waits for a silent worker."""
+
+    @property
+    def freeze_seconds(self):
+        """Longer than the session, so that the frozen worker is expelled."""
+        return self.session_ms / 1000 + 2
 
 
 def synthetic_events(count, per_round, keyed, chance):
@@ -100,12 +106,12 @@ class Fleet:
         self.service, self.mode = Service(client, folder, table, PARTITIONS), mode
         self.events = list(events)[::-1]
         self.predictions = client.reader(self.service.topics.predictions, None)
-        warm_up(lambda: None, self.service.config)  # or each worker would compile
+        self.constants = {"stream_knn.kafka.group.member.SESSION_MS": plan.session_ms}
         self.workers = list(map(self.spawn, range(WORKERS)))
 
     def spawn(self, number):
         folder = self.service.folder / ("shared" if self.mode.shares_folder else f"own-{number}")
-        return self.service.spawn("--snapshot-every", "1", state=folder)
+        return self.service.fork("--snapshot-every", "1", state=folder, constants=self.constants)
 
     def send(self, producer, count):
         for _ in range(min(count, len(self.events))):
@@ -138,12 +144,12 @@ def schedule(plan, chance):
     return faults
 
 
-def strike(fault, victims, kafka, fleets, chance):
+def strike(fault, victims, kafka, fleets, plan, chance):
     if fault == "broker":
         kafka.kill()
         kafka.start()
     elif fault == "freeze":
-        for how, pause in ((signal.SIGSTOP, FREEZE_SECONDS), (signal.SIGCONT, 0)):
+        for how, pause in ((signal.SIGSTOP, plan.freeze_seconds), (signal.SIGCONT, 0)):
             for fleet in fleets:
                 fleet.workers[victims[0]].send_signal(how)
             time.sleep(pause)
@@ -184,7 +190,7 @@ def run(kafka, folder, plan, seed=1):
             sender = Thread(target=stream, args=(producer, fleets, per_round))
             sender.start()
             time.sleep(chance.uniform(0.3, 1.5))
-            strike(fault, chance.sample(range(WORKERS), count), kafka, fleets, chance)
+            strike(fault, chance.sample(range(WORKERS), count), kafka, fleets, plan, chance)
             sender.join()
             assert producer.flush(PATIENCE_SECONDS) == 0
             print(f"struck: {fault} x{count}", file=sys.stderr)

@@ -12,7 +12,7 @@ from stream_knn.kafka.topology import Counts
 
 # A broker that creates topics on first use needs a moment before it lists them.
 _CREATION_TRIES: Final = 15
-_CREATION_PAUSE: Final = 0.2
+CREATION_SECONDS: Final = 3.0
 
 
 class Cluster:
@@ -36,7 +36,7 @@ class Cluster:
                     "the bootstrap server answers, but no broker at the addresses that it gives "
                     f"({addresses}); check the brokers' advertised.listeners"
                 )
-            await asyncio.sleep(_CREATION_PAUSE)
+            await asyncio.sleep(CREATION_SECONDS / _CREATION_TRIES)
         raise UserError(f"no such topic: {missing}; `stream-knn topics` creates them")
 
     async def refresh(self) -> bool:

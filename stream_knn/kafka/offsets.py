@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Collection
+from functools import partial
 from typing import Final, NamedTuple
 
 from aiokafka import AIOKafkaClient, AIOKafkaConsumer, OffsetAndMetadata, TopicPartition
@@ -28,8 +29,10 @@ class Offsets:
     def __init__(self, group: str, options: Options) -> None:
         self._group = group
         self._client = AIOKafkaClient(**options)
-        self._stable = AIOKafkaConsumer(**options, isolation_level="read_committed")
-        self._unstable = AIOKafkaConsumer(**options, isolation_level="read_uncommitted")
+        # A consumer meets topics one by one, and waits out its backoff after each.
+        consumer = partial(AIOKafkaConsumer, **options, retry_backoff_ms=20)
+        self._stable = consumer(isolation_level="read_committed")
+        self._unstable = consumer(isolation_level="read_uncommitted")
 
     async def start(self) -> None:
         await asyncio.gather(self._client.bootstrap(), self._stable.start(), self._unstable.start())

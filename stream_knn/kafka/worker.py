@@ -42,7 +42,7 @@ from stream_knn.warm_up import COMPILING, warm_up
 log = logging.getLogger(__name__)
 
 _START_SECONDS: Final = 60.0  # for a broker that is starting beside the worker
-_TICK_SECONDS: Final = 0.5  # between commits, and between looks at the cluster and the shards
+TICK_SECONDS: Final = 0.5  # between commits, and between looks at the cluster and the shards
 _STALL_SECONDS: Final = 15.0  # A wait longer than a rebalance or a change of leader is a fault.
 # Between looks at the other workers' offsets: little beside the time between snapshots.
 _PEERS_SECONDS: Final = 5.0
@@ -130,12 +130,12 @@ class Worker:
         await self._group.start(topology.roles)
         for work in (self._group.run, producer.run, self.monitor.run, self._pipeline.reply):
             self._spawn(work())
-        self._spawn(_every(_TICK_SECONDS, self._commit))
+        self._spawn(_every(TICK_SECONDS, self._commit))
         self._spawn(
             _every(_PEERS_SECONDS, lambda: finish_within(_PEERS_SECONDS, self._ask_peers()))
         )
         seconds = self._settings.snapshot_seconds
-        self._spawn(_every(min(_TICK_SECONDS, seconds), self._checkpointer.save_due, seconds))
+        self._spawn(_every(min(TICK_SECONDS, seconds), self._checkpointer.save_due, seconds))
         await self._read()
 
     async def _start_sharding(self, shards: int) -> None:
@@ -225,7 +225,7 @@ class Worker:
                 await finish_within(FLUSH_SECONDS, self._flush_and_commit())
                 self._group.rejoin()
             pause = self._settings.snapshot_seconds if are_current else 0
-            await asyncio.sleep(max(_TICK_SECONDS, pause))
+            await asyncio.sleep(max(TICK_SECONDS, pause))
 
     async def _flush_and_commit(self) -> None:
         await self._pipeline.flush()
@@ -256,7 +256,7 @@ class Worker:
             report("fetching", self._fetcher.stalled(_STALL_SECONDS))
             report("consumer group", self._group.stalled(_STALL_SECONDS))
             self._health.check_patience()
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(TICK_SECONDS)
 
     async def _shut_down(self) -> bool:
         """Each wait on the broker has a deadline; together they come to four seconds."""

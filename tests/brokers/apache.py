@@ -86,11 +86,12 @@ class ApacheKafka:
             "transaction.state.log.min.isr": 1,
             "transaction.state.log.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
+            "group.min.session.timeout.ms": 1000,
             "log.cleaner.dedupe.buffer.size": 1 << 22,
             "log.cleaner.backoff.ms": 200,
             # A killed node may register again only when its old session has ended.
-            "broker.session.timeout.ms": 4000,
-            "broker.heartbeat.interval.ms": 500,
+            "broker.session.timeout.ms": 2000,
+            "broker.heartbeat.interval.ms": 200,
             **(settings or {}),
         }
         self._properties = self._folder / "server.properties"

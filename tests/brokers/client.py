@@ -1,6 +1,7 @@
 """The tests' own view of a broker, through a client that the worker does not use."""
 
 import time
+from contextlib import suppress
 
 import msgpack
 from confluent_kafka import (
@@ -127,7 +128,7 @@ class Client:
         finally:
             consumer.close()
 
-    def commit(self, group, topic, offset, repeats=1):
+    def commit(self, group, topic, offset, repeats=1, requests=1):
         """Move the offset of a group, as soon as it has no members."""
         consumer = self.consumer(group)
 
@@ -139,7 +140,8 @@ class Client:
             except KafkaException:
                 return None
 
-        wait_for(attempt)
+        for _ in range(requests):
+            wait_for(attempt)
         consumer.close()
 
     def reader(self, topic, decode=msgpack.unpackb):
@@ -162,6 +164,7 @@ class Reader:
 
     def poll(self):
         if not self._is_reading:
+            self.size()  # Without a lookup first, the client waits half a second for the leaders.
             self._consumer.assign(self._partitions)
             self._is_reading = True
         while batch := self._consumer.consume(10_000, 0):
@@ -181,8 +184,14 @@ class Reader:
 
     def size(self):
         """The number of messages in the topic, without reading them."""
-        marks = [self._consumer.get_watermark_offsets(p, WAIT_SECONDS) for p in self._partitions]
-        return sum(end - begin for begin, end in marks)
+
+        def attempt():
+            # A partition has no leader for a moment after it is made, or after its broker thaws.
+            with suppress(KafkaException):
+                marks = [self._consumer.get_watermark_offsets(p, 1) for p in self._partitions]
+                return [sum(end - begin for begin, end in marks)] if all(marks) else None
+
+        return wait_for(attempt)[0]
 
     def close(self):
         self._consumer.close()

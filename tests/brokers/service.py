@@ -19,11 +19,22 @@ from stream_knn.kafka.topology import Topology
 from stream_knn.kafka.worker import Settings, Worker
 from tests.brokers.apache import free_port
 from tests.brokers.client import WAIT_SECONDS, wait_for
+from tests.brokers.forking import Forked
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "stream_knn"]
 # The first worker of a test run may have to compile.
 PATIENCE_SECONDS = 3 * WAIT_SECONDS
+# How often a worker looks for news. Shorter times change only how soon it notices.
+QUICK_TIMERS = {
+    "stream_knn.kafka.group.member.HEARTBEAT_MS": 50,
+    "stream_knn.kafka.group.member.METADATA_MS": 500,
+    "stream_knn.kafka.ops.monitor.STATS_SECONDS": 0.1,
+    "stream_knn.kafka.worker.TICK_SECONDS": 0.1,
+}
+# How long the group waits for a worker that is killed or frozen.
+SHORT_SESSION_MS = 2000
+SHORT_SESSION = {"stream_knn.kafka.group.member.SESSION_MS": SHORT_SESSION_MS}
 
 
 def as_toml(value):
@@ -131,11 +142,26 @@ class Service:
         return (await self.answers([id]))[0]
 
     def spawn(self, *options, state=None, **variables):
-        """A worker in a process of its own."""
-        log = self.folder / f"worker-{len(self._processes)}.log"
-        arguments = ["run", self.path, "--state-dir", state or self.state, *options]
-        self._processes.append(process := WorkerProcess(arguments, log, variables))
+        """A worker in a process of its own, started as a user would start it."""
+        return self._start(SpawnedWorker, options, state, variables)
+
+    def fork(self, *options, state=None, constants=None):
+        """The same, but forked, which is quicker."""
+        return self._start(ForkedWorker, options, state, constants)
+
+    def _start(self, kind, options, state, settings):
+        log, port = self.folder / f"worker-{len(self._processes)}.log", free_port()
+        arguments = ["run", self.path, "--state-dir", state or self.state, *options, "--http", port]
+        self._processes.append(process := kind(arguments, log, settings))
+        process.port, process.log_path = port, log
         return process
+
+    def command(self, name, *arguments, status=0):
+        """Run a command on this config in a forked process, and return what it printed."""
+        log = self.folder / f"{name}.log"
+        self._processes.append(process := Forked([name, self.path, *arguments], log))
+        assert process.wait(PATIENCE_SECONDS) == status, log.read_text()
+        return log.read_text()
 
     def close(self):
         for process in self._processes:
@@ -151,16 +177,12 @@ class Service:
         self.close()
 
 
-class WorkerProcess(subprocess.Popen):
-    def __init__(self, arguments, log, variables):
-        self.port, self._log = free_port(), log
-        with log.open("w") as output:
-            line = [*COMMAND, *map(str, arguments), "--http", str(self.port)]
-            super().__init__(line, stderr=output, env=environment(**variables))
+class WorkerProcess:
+    """What tests ask of a worker's process, once `Service` has set its `port` and `log_path`."""
 
     @property
     def log(self):
-        return self._log.read_text()
+        return self.log_path.read_text()
 
     def get(self, path):
         return fetch(self.port, path)
@@ -184,3 +206,14 @@ class WorkerProcess(subprocess.Popen):
     def stop(self):
         self.terminate()
         assert self.wait(WAIT_SECONDS) == 0, self.log
+
+
+class SpawnedWorker(WorkerProcess, subprocess.Popen):
+    def __init__(self, arguments, log, variables):
+        with log.open("w") as output:
+            line = [*COMMAND, *map(str, arguments)]
+            super().__init__(line, stderr=output, env=environment(**variables))
+
+
+class ForkedWorker(WorkerProcess, Forked):
+    pass

@@ -13,8 +13,7 @@ async def test_a_coordinator_that_is_loading_is_not_taken_to_have_no_offsets(sta
         client, partition = Client(kafka.address), TopicPartition("queries", 0)
         client.create(["queries"])
         # A long log of commits keeps the coordinator loading for many of the client's retries.
-        for _ in range(40):
-            client.commit("group", "queries", 7, repeats=5000)
+        client.commit("group", "queries", 7, repeats=5000, requests=40)
         offsets = Offsets("group", {"bootstrap_servers": kafka.address})
         await offsets.start()
         kafka.kill()

@@ -1,8 +1,16 @@
 from benchmarks import chaos
+from tests.brokers.service import SHORT_SESSION_MS
 
 
 def test_a_short_chaos_run_loses_no_answer_and_no_label(kafka, tmp_path):
-    plan = chaos.Plan(events=15_000, kills=3, freezes=1, rebalances=1, broker_restarts=1)
+    plan = chaos.Plan(
+        events=15_000,
+        kills=3,
+        freezes=1,
+        rebalances=1,
+        broker_restarts=1,
+        session_ms=SHORT_SESSION_MS,
+    )
     for mode, findings in chaos.run(kafka, tmp_path, plan).items():
         assert findings["events"] == plan.events and findings["probes"] > plan.events // 3
         assert not any(findings["faults"].values()), (mode, findings)

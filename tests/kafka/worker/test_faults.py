@@ -11,9 +11,11 @@ import msgpack
 import pytest
 
 from stream_knn.errors import UserError
+from stream_knn.kafka import cluster
 from stream_knn.kafka.connection import BrokerError
+from stream_knn.kafka.group import member
 from tests.brokers.client import Client, wait_for
-from tests.brokers.service import Service
+from tests.brokers.service import SHORT_SESSION_MS, Service
 from tests.kafka.configs import JOINED, LINE, ids, queries, samples, window, window_once
 
 pytestmark = pytest.mark.usefixtures("kafka")
@@ -32,13 +34,13 @@ def test_workers_outlive_the_broker_or_stop_without_it(kafka, service):
     staying, leaving, late = (service(LINE) for _ in range(3))
     for line in (staying, leaving, late):
         line.send("samples", samples([1]))
-    stays, leaves = staying.spawn(), leaving.spawn()
+    stays, leaves = staying.fork(), leaving.fork()
     stays.wait_until_ready()
     leaves.wait_until_ready()
 
     kafka.kill()
     try:
-        starts = late.spawn()
+        starts = late.fork()
         stays.until(lambda: stays.get("/readyz")[0] == 503)
         assert stays.get("/healthz")[0] == 200 and stays.metric("stream_knn_connected") == 0
         leaves.stop()
@@ -65,7 +67,9 @@ async def test_a_broker_that_never_comes_ends_the_worker_with_the_cause(service)
                 await line.until(lambda: False)
 
 
-async def test_a_slow_broker_is_waited_for_but_not_for_ever(kafka, service):
+async def test_a_slow_broker_is_waited_for_but_not_for_ever(kafka, service, monkeypatch):
+    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 1)
+    monkeypatch.setattr(member, "SESSION_MS", SHORT_SESSION_MS)
     patient, hasty = service(LINE), service(LINE)
     asked = queries(range(20_000))
     with pytest.raises(BrokerError, match="no broker answers; giving up"):
@@ -77,7 +81,7 @@ async def test_a_slow_broker_is_waited_for_but_not_for_ever(kafka, service):
                     await asyncio.sleep(0.001)
                 with frozen(kafka):
                     await patient.until(lambda: not worker.monitor.is_connected)
-                    await asyncio.sleep(6)
+                    await asyncio.sleep(SHORT_SESSION_MS / 1000)
                 await patient.answers(ids(asked))
 
 
@@ -281,7 +285,8 @@ async def test_a_compacted_topic_gives_each_latest_label(service):
         assert window(await line.ask({"x": 0})) == {"s0": "a", "s1": "b", "s2": "b"}
 
 
-async def test_a_missing_topic_is_named_unless_the_join_can_do_without_it(service):
+async def test_a_missing_topic_is_named_unless_the_join_can_do_without_it(service, monkeypatch):
+    monkeypatch.setattr(cluster, "CREATION_SECONDS", 0.5)
     line = service(JOINED, create=False)
     topics = line.topics
     line.client.create([topics.queries, topics.predictions, topics.dead_letters])

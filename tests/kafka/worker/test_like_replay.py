@@ -7,21 +7,16 @@ import tomllib
 import pytest
 
 from examples.flights.stream import write_flights
-from tests.brokers.service import ROOT, command
+from tests.brokers.service import ROOT
 from tests.kafka.configs import START, ids
 from tests.kafka.orders import DAY, ORDERS, outcomes_of, queries_of, synthetic_orders, write_csv
 
 pytestmark = pytest.mark.usefixtures("kafka")
 
 
-def succeed(*arguments):
-    result = command(*arguments)
-    assert result.returncode == 0, result.stderr
-
-
 async def assert_like_replay(service, file):
     replayed = service.folder / "replayed.jsonl"
-    succeed("replay", service.path, file, "--predictions", replayed)
+    service.command("replay", file, "--predictions", replayed)
     expected = list(map(json.loads, replayed.read_text().splitlines()))
     async with service.worker():
         await service.until(lambda: len(service.read().values) >= len(expected))
@@ -36,14 +31,14 @@ async def test_the_flights_as_samples_and_queries(service, tmp_path):
     flights = service(table)
     write_flights(file := tmp_path / "flights.csv")
     for role in ("samples", "queries"):
-        succeed("send", flights.path, file, "--as", role)
+        flights.command("send", file, "--as", role)
     assert await assert_like_replay(flights, file) == 100_000
 
 
 async def test_orders_as_queries_and_outcomes(service, tmp_path):
     orders, file = service(ORDERS), write_csv(tmp_path / "orders.csv", synthetic_orders(12_000))
     for role in ("queries", "outcomes"):
-        succeed("send", orders.path, file, "--as", role)
+        orders.command("send", file, "--as", role)
     assert await assert_like_replay(orders, file) == 12_000
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from stream_knn.errors import ConfigError, UserError
 from stream_knn.state.directory import WHOLE_MODEL, SnapshotFiles
-from tests.brokers.service import command
+from tests.brokers.service import SHORT_SESSION
 from tests.kafka.configs import JOINED, LINE, START, ids, queries, samples, window, window_once
 from tests.kafka.orders import DAY, ORDERS, outcomes_of, queries_of, synthetic_orders, write_csv
 
@@ -35,7 +35,7 @@ def test_a_worker_killed_at_random_gives_the_predictions_of_one_never_killed(ser
 
         for is_snapshot_ahead in kills:
             goal = predictions.size() + chance.randrange(3000, 15_000)
-            worker = orders.spawn("--snapshot-every", "0.02")
+            worker = orders.fork("--snapshot-every", "0.02", constants=SHORT_SESSION)
             worker.until(lambda goal=goal: predictions.size() > goal and slot.exists())
             worker.kill()
             worker.wait()
@@ -43,7 +43,7 @@ def test_a_worker_killed_at_random_gives_the_predictions_of_one_never_killed(ser
             answered = len(first_answers())
             assert 0 < saved <= answered and saved < len(rows)
             orders.client.commit(orders.name, topic, saved // 2 if is_snapshot_ahead else answered)
-        worker = orders.spawn().wait_until_ready()
+        worker = orders.fork().wait_until_ready()
         worker.stop()
         answers = first_answers()
         predictions.close()
@@ -132,9 +132,8 @@ async def test_a_cold_start_is_refused_while_dropped_queries_could_be_waiting(se
         await line.answers(["q29"])
 
     line.client.drop_before(line.topics.queries, 25)
-    refusal = command("run", line.path, "--state-dir", line.state)
-    assert refusal.returncode == 2
-    assert "--save-state" in refusal.stderr and "--cold-start" in refusal.stderr
+    refusal = line.command("run", "--state-dir", line.state, status=2)
+    assert "--save-state" in refusal and "--cold-start" in refusal
     assert not list(line.state.glob("*.snapshot"))
     await learn(line, [], cold_start=True)
 
@@ -158,8 +157,8 @@ async def test_a_state_folder_serves_one_worker_of_one_model(service):
     line, other = service(LINE), service(LINE)
     async with line.worker():
         await line.ask({"x": 0})
-        second = command("run", line.path, "--state-dir", line.state)
-    assert second.returncode == 2 and "another worker" in second.stderr
+        second = line.command("run", "--state-dir", line.state, status=2)
+    assert "another worker" in second
     with pytest.raises(ConfigError, match=f"state of '{line.name}'"):
         await learn(other, [], state=line.state)
 
@@ -185,7 +184,7 @@ async def test_a_warm_start_knows_the_history_and_its_open_orders(
     labels = [{"id": o["id"], "y": "old", "label_time": o["time"] + 60} for o in history[:5]]
     rows = [*(o | label for o, label in zip(history, labels, strict=False)), history[5]]
     file = write_csv(line.folder / "history.csv", rows)
-    assert command("replay", line.path, file, "--save-state", line.state).returncode == 0
+    line.command("replay", file, "--save-state", line.state)
 
     line.send("queries", history[first_day:], partition=1)
     closing = {"id": "o5", "y": "new", "label_time": START + 20 * DAY}

@@ -5,6 +5,7 @@ import pytest
 
 from stream_knn.errors import ConfigError, UserError
 from stream_knn.kafka.ops import monitor
+from tests.brokers.service import QUICK_TIMERS
 from tests.kafka.configs import JOINED, KEYED, LINE, ids, queries, samples, window, window_once
 
 pytestmark = pytest.mark.usefixtures("kafka")
@@ -83,11 +84,11 @@ def test_an_outcome_is_early_only_if_no_shard_has_its_query(service):
     for partition, shop in enumerate("abc"):
         shops.send("queries", queries([partition], shop=shop), partition=partition)
     shops.send("outcomes", [{"id": id, "y": "b"} for id in ("q0", "q1", "q8", "q9")], partition=0)
-    worker = shops.spawn().wait_until_ready()
+    worker = shops.fork(constants=QUICK_TIMERS).wait_until_ready()
 
     def early_once_learned(count):
         worker.until(lambda: worker.metric("stream_knn_learned_total") == count)
-        time.sleep(1.5 * monitor.STATS_SECONDS)
+        time.sleep(5 * monitor.STATS_SECONDS)
         return worker.metric("stream_knn_join_early")
 
     assert early_once_learned(2) == 2
@@ -128,7 +129,8 @@ async def test_dropping_the_key_from_a_config_is_refused(service):
             await shops.until(lambda: False)
 
 
-async def test_forgetting_reaches_the_copy_that_a_moved_shard_left_behind(service):
+async def test_forgetting_reaches_the_copy_that_a_moved_shard_left_behind(service, monkeypatch):
+    monkeypatch.setattr("stream_knn.kafka.worker.HANDOVER_SECONDS", 0.1)
     shops = service(KEYED, partitions=2)
     for partition, shop in enumerate("ab"):
         private = {"id": f"private-{shop}", "x": 1, "y": "a", "shop": shop}

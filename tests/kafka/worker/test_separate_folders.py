@@ -8,7 +8,6 @@ from stream_knn.errors import UserError
 from stream_knn.kafka import worker
 from stream_knn.state.snapshot import read_snapshot, write_snapshot
 from tests.brokers.fleet import Fleet
-from tests.brokers.service import command
 from tests.kafka.configs import KEYED, START, ids, window
 from tests.kafka.orders import write_csv
 
@@ -35,8 +34,7 @@ class Shops:
         rows = [each | {"time": START} for each in self._samples("history")]
         folder = self.service.folder
         file = write_csv(folder / "history.csv", rows)
-        replayed = command("replay", self.service.path, file, "--save-state", folder / "seed")
-        assert replayed.returncode == 0, replayed.stderr
+        self.service.command("replay", file, "--save-state", folder / "seed")
         for name in names:
             shutil.copytree(folder / "seed", folder / name)
 
