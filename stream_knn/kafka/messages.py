@@ -27,3 +27,12 @@ class Failure(NamedTuple):
     cause: str
     id: str | None
     is_query: bool
+
+
+def size_of(message: Message) -> int:
+    """About the bytes that a message takes, less the overhead that every message has."""
+    key, value, headers = message
+    size = len(key or b"") + len(value or b"")
+    for name, content in headers:
+        size += len(name.encode()) + len(content or b"") + 2  # and a byte for each length
+    return size

@@ -18,7 +18,6 @@ from aiokafka.coordinator.protocol import (
 )
 
 from stream_knn.kafka.offsets import Offsets
-from stream_knn.kafka.shards.catalog import CopySummary
 from stream_knn.kafka.shards.lineage import Lineage
 from stream_knn.kafka.shards.manager import ShardManager
 from stream_knn.kafka.topology import Counts, Topology
@@ -127,10 +126,10 @@ class ShardAssignor:
         lineages = {}
         for number in range(self._topology.shard_count(self._counts)):
             shard = self._manager.shards.get(number)
-            running = shard and CopySummary(shard.lineage, shard.cursors)
-            if summary := running or self._manager.catalog.summary(number):
+            if copy := shard or self._manager.catalog.summary(number):
                 learned = self._topology.learned_by(number, self._counts)
-                lineages[number] = summary.caught_up({p: self._begins[p] for p in learned})
+                begins = {each: self._begins[each] for each in learned}
+                lineages[number] = copy.lineage.resuming(copy.cursors, begins)
         return lineages
 
 

@@ -77,7 +77,7 @@ class Standby:
         extents = await self._recovery.offsets.extents(self._topology.read_by(number, counts))
         learned = self._topology.learned_by(number, counts)
         begins = {each.partition: each.begin for each in extents if each.partition in learned}
-        if self._assignor.is_superseded(number, summary.caught_up(begins)):
+        if self._assignor.is_superseded(number, summary.lineage.resuming(summary.cursors, begins)):
             log.warning(
                 "replacing %s: it may have missed a tombstone that Kafka has dropped, and another "
                 "worker has a better copy",

@@ -5,11 +5,9 @@ that take a `SnapshotFiles` use the disk, and are not for the event loop.
 """
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from aiokafka import TopicPartition
 from msgspec import structs
 
 from stream_knn.config import Config
@@ -27,13 +25,6 @@ class CopySummary(NamedTuple):
     cursors: Cursors
     stamp: object = None
     """That of the files which it describes; None while this worker is changing them."""
-
-    def caught_up(self, begins: Mapping[TopicPartition, int]) -> Lineage:
-        """The lineage after reading what is left of the partitions that begin at `begins`."""
-        lineage = self.lineage
-        for partition, begin in begins.items():
-            lineage = lineage.resuming(self.cursors.get(partition), begin)
-        return lineage
 
 
 _NO_COPY: Final = CopySummary(Lineage(), {})

@@ -4,9 +4,10 @@ Whatever the topics still hold, any copy can catch up on. Copies differ only in 
 elsewhere, and in what Kafka dropped before they read it.
 """
 
+from aiokafka import TopicPartition
 from msgspec import Struct, structs
 
-from stream_knn.kafka.cursors import Cursor
+from stream_knn.kafka.cursors import Cursors
 
 
 class Lineage(Struct, frozen=True):
@@ -24,11 +25,11 @@ class Lineage(Struct, frozen=True):
         """The events that it has seen once it has caught up, less a number common to all copies."""
         return self.inherited - self.late - self.skipped
 
-    def resuming(self, cursor: Cursor | None, begin: int) -> "Lineage":
-        """The lineage after going on from `cursor`, in a partition that begins at `begin`."""
-        if cursor is None:
-            return structs.replace(self, late=self.late + begin)
-        return structs.replace(self, skipped=self.skipped + max(0, begin - cursor.offset))
+    def resuming(self, cursors: Cursors, begins: dict[TopicPartition, int]) -> "Lineage":
+        """The lineage after going on from `cursors`, in partitions that now begin at `begins`."""
+        late = sum(begin for each, begin in begins.items() if each not in cursors)
+        gaps = (max(0, begins[each] - cursors[each].offset) for each in begins if each in cursors)
+        return structs.replace(self, late=self.late + late, skipped=self.skipped + sum(gaps))
 
     def supersedes(self, other: "Lineage") -> bool:
         """Whether `other` must go: it is behind on every count, and may have missed a tombstone.

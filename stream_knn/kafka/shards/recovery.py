@@ -162,17 +162,15 @@ class Recovery:
             replying = Cursor(offset, await self._fingerprint(extent, offset, known - void), epoch)
 
         for shard in shards:
-            cursor = shard.cursors.get(partition)
             learns = not (only_asks or self.topology.is_foreign(shard.number, partition))
-            if cursor is not None and cursor in void:
-                inherited = shard.lineage.inherited + cursor.offset * learns
+            if shard.cursors.get(partition) in void:
+                inherited = shard.lineage.inherited + shard.cursors.pop(partition).offset * learns
                 shard.lineage = structs.replace(shard.lineage, inherited=inherited)
-                cursor = None
             if learns:
-                shard.lineage = shard.lineage.resuming(cursor, begin)
-            if cursor is None:
-                # Queries that are not held matter only to rebuild a shard just as it was.
-                cursor = replying if only_asks and not shard.is_cold else Cursor(begin)
+                shard.lineage = shard.lineage.resuming(shard.cursors, {partition: begin})
+            # Queries that are not held matter only to rebuild a shard just as it was.
+            first = replying if only_asks and not shard.is_cold else Cursor(begin)
+            cursor = shard.cursors.get(partition, first)
             shard.cursors[partition] = Cursor(max(begin, cursor.offset), cursor.fingerprint, epoch)
         return replying
 

@@ -9,9 +9,10 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.jit.compile import kernel
 
+# Murmur2's constants, as that client has them.
 _SEED: Final = 0x9747B28C
 _MIX: Final = 0x5BD1E995
-_WORD: Final = 0xFFFFFFFF
+_UINT32: Final = 0xFFFFFFFF
 
 
 def partitions_of(keys: Sequence[bytes | None], count: int) -> Array:
@@ -39,9 +40,9 @@ def _murmur2(data: Array, hashes: Array) -> None:
                 word |= np.int64(data[at + byte]) << 8 * byte
             at += width
             if width == 4:
-                word = word * _MIX & _WORD
-                state = (state * _MIX ^ (word ^ word >> 24) * _MIX) & _WORD
+                word = word * _MIX & _UINT32
+                state = (state * _MIX ^ (word ^ word >> 24) * _MIX) & _UINT32
             else:
-                state = (state ^ word) * _MIX & _WORD
-        state = (state ^ state >> 13) * _MIX & _WORD
-        hashes[row] = (state ^ state >> 15) & (_WORD >> 1)
+                state = (state ^ word) * _MIX & _UINT32
+        state = (state ^ state >> 13) * _MIX & _UINT32
+        hashes[row] = (state ^ state >> 15) & (_UINT32 >> 1)

@@ -19,9 +19,9 @@ from aiokafka.errors import (
 
 from stream_knn.config.kafka import Kafka
 from stream_knn.kafka.connection import RETRY_SECONDS, BrokerError, Options, stop_clients
-from stream_knn.kafka.messages import Message
+from stream_knn.kafka.messages import Message, size_of
 from stream_knn.kafka.sink.partitioner import partitions_of
-from stream_knn.kafka.sink.size_limit import BATCH_BYTES, SizeLimit, size_of
+from stream_knn.kafka.sink.size_limit import BATCH_BYTES, SizeLimit
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ class Producer:
         for topic, batch in messages.items():
             if batch := self._fit(topic, batch) if topic in self._limits else batch:
                 count = len(await self._client.partitions_for(topic))
-                queues |= {(topic, at): queue for at, queue in _by_partition(batch, count)}
+                queues |= {(topic, at): queue for at, queue in _by_partition(batch, count).items()}
         again: defaultdict[str, list[Message]] = defaultdict(list)
         is_troubled = False
         # A partition takes its next batch only once the last is safe, so none overtakes a refusal.
@@ -190,11 +190,11 @@ def _weight(messages: list[Message]) -> int:
     return _MESSAGE_BYTES * len(messages) + sum(map(size_of, messages))
 
 
-def _by_partition(messages: list[Message], count: int) -> list[tuple[int, list[Message]]]:
+def _by_partition(messages: list[Message], count: int) -> dict[int, list[Message]]:
     if count == 1:
-        return [(0, messages)]
+        return {0: messages}
     queues = defaultdict(list)
     partitions = partitions_of([message[0] for message in messages], count).tolist()
     for partition, message in zip(partitions, messages, strict=True):
         queues[partition].append(message)
-    return list(queues.items())
+    return queues

@@ -34,7 +34,7 @@ class Serializer:
         """How many predictions to build next, going by the size of the last."""
 
     def write_predictions(self, output: ShardOutput, start: int) -> list[Message]:
-        """The predictions from `start` on, but no more than fill the publisher's queue."""
+        """The predictions from `start` on, but no more than fill the producer's queue."""
         (predictions, queries), encode, room = output, self._encode, QUEUE_BYTES
         replies: list[Message] = []
         while room > 0 and (at := start + len(replies)) < len(predictions):

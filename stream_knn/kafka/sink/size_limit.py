@@ -7,7 +7,7 @@ the limit applies to compressed bytes.
 import time
 from typing import Final
 
-from stream_knn.kafka.messages import Message
+from stream_knn.kafka.messages import Message, size_of
 
 BATCH_BYTES: Final = 1 << 19  # half of what a topic takes by default
 # A broker hangs up on a request of 100 MiB instead of refusing it, so none may come near that.
@@ -16,7 +16,6 @@ _NEVER_SENT: Final = 1 << 24
 _CUT_BY: Final = 1 / 8
 # Refusals count for this long, so that a limit which was raised is used without a restart.
 MEMORY_SECONDS: Final = 300.0
-_HEADER_LENGTH_BYTES: Final = 2  # one for its name and one for its value
 
 
 class SizeLimit:
@@ -40,12 +39,3 @@ class SizeLimit:
         if len(batch) == 1:
             self.refused = min(self.refused, size)
         self.batch_bytes = min(self.batch_bytes, size // 2)
-
-
-def size_of(message: Message) -> int:
-    """About the bytes that a message takes, less the overhead that every message has."""
-    key, value, headers = message
-    size = len(key or b"") + len(value or b"")
-    for name, content in headers:
-        size += _HEADER_LENGTH_BYTES + len(name.encode()) + len(content or b"")
-    return size

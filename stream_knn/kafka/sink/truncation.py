@@ -10,8 +10,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any, Final
 
-from stream_knn.kafka.messages import Headers, Message
-from stream_knn.kafka.sink.size_limit import size_of
+from stream_knn.kafka.messages import Headers, Message, size_of
 
 Reply = dict[str, Any]
 """A prediction or an error reply, as plain data."""

@@ -18,7 +18,6 @@ from stream_knn.kafka.cursors import NEVER, Cursor
 from stream_knn.kafka.messages import KafkaRecord
 from stream_knn.kafka.offsets import Extent
 from stream_knn.kafka.source.buffer import PartitionBuffer
-from stream_knn.kafka.source.read_ahead import share_of
 from stream_knn.kafka.source.record_batches import RecordBatches
 
 _POLL_SECONDS: Final = 0.1  # so that a rebalance is noticed even if no broker answers
@@ -53,7 +52,7 @@ class Fetcher:
             task.cancel()
         self.buffers, self._fetches = buffers, {}
         for buffer in buffers:
-            buffer.read_ahead.share = share_of(len(buffers))
+            buffer.read_ahead.share_among(len(buffers))
 
     async def peek(self, extent: Extent, start: int, count: int) -> list[KafkaRecord]:
         """Up to `count` messages from `start` on, of a partition that need not be assigned."""

@@ -133,7 +133,9 @@ class KeyRegistry:
         if wanted:
             homes |= await self._claim(wanted, partition)
         causes = {
-            key: self._cause(key, home, partition)
+            key: f"{self._field}: the key {key[:80]!r} has its model on partition {home}, "
+            f"but arrived on partition {partition}; partition samples and queries by this field, "
+            "with one partitioner"
             for key, digest in digests.items()
             if (home := homes[digest]) is not None and home != partition
         }
@@ -163,13 +165,6 @@ class KeyRegistry:
                 if digest is not None and digest in self._pending:
                     self._pending[digest] = self.claims.home_of(digest)
         self._progress.set()
-
-    def _cause(self, key: str, home: int, partition: int) -> str:
-        return (
-            f"{self._field}: the key {key[:80]!r} has its model on partition {home}, "
-            f"but arrived on partition {partition}; partition samples and queries by this field, "
-            "with one partitioner"
-        )
 
 
 def digest_of(key: bytes) -> bytes:

@@ -25,10 +25,6 @@ _ROW_BYTES: Final = 400
 _FEATURE_BYTES: Final = 8  # Every row has a float64 for each feature, even a tombstone's.
 
 
-def share_of(buffers: int) -> int:
-    return min(_MAX_SHARE_BYTES, READ_AHEAD_BYTES // buffers)
-
-
 class ReadAhead:
     def __init__(self, width: int) -> None:
         self.share = _MAX_SHARE_BYTES
@@ -50,6 +46,9 @@ class ReadAhead:
     def first_chunk_end(self) -> int:
         """The offset that the cursor must reach to free any of the share."""
         return self._chunks[0][0]
+
+    def share_among(self, buffers: int) -> None:
+        self.share = min(_MAX_SHARE_BYTES, READ_AHEAD_BYTES // buffers)
 
     def has_fetched_enough(self, responses: int) -> bool:
         packed = sum(each.size for each in self.responses)

@@ -20,7 +20,7 @@ from stream_knn.kafka.aiokafka_internals import Aborted, committed_batches, pars
 from stream_knn.kafka.messages import KafkaRecord
 from stream_knn.kafka.source.decompression import decompress
 
-_PREFIX: Final = Struct(">qi")  # A batch begins with its first offset and its length.
+_BATCH_START: Final = Struct(">qi")  # A batch begins with its first offset and its length.
 # The whole header: those two, (leader epoch, version, checksum), attributes, (offsets, times,
 # producer) and the count. The groups in parentheses are copied as bytes when a batch is cut.
 _BATCH_HEADER: Final = Struct(">qi9sh34si")
@@ -72,11 +72,11 @@ class RecordBatches:
 def _find_batches(data: bytes) -> Iterator[tuple[int, int, int]]:
     """Each batch's first offset, and where it begins and ends in `data`."""
     end = 0
-    while end + _PREFIX.size <= len(data):
-        base, length = _PREFIX.unpack_from(data, end)
+    while end + _BATCH_START.size <= len(data):
+        base, length = _BATCH_START.unpack_from(data, end)
         if length <= 0:
             raise CorruptRecordException(f"a batch gives its length as {length}")
-        begin, end = end, end + _PREFIX.size + length
+        begin, end = end, end + _BATCH_START.size + length
         if end <= len(data):  # A last batch that was cut short comes again with the next fetch.
             yield base, begin, end
 
@@ -96,7 +96,7 @@ def _cut(batch: memoryview, max_count: int, max_bytes: int) -> Iterator[Run]:
     codec, payload = attributes & _CODEC_BITS, batch[_BATCH_HEADER.size :]
 
     def parse(messages: memoryview, count: int) -> Run:
-        length = _BATCH_HEADER.size - _PREFIX.size + len(messages)
+        length = _BATCH_HEADER.size - _BATCH_START.size + len(messages)
         header = _BATCH_HEADER.pack(base, length, checks, attributes - codec, origins, count)
         return parse_batch(header + messages), len(messages)
 

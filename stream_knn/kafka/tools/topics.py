@@ -30,9 +30,9 @@ class TopicStatus(NamedTuple):
     """The seconds of it that rebuilding the model takes; None if it takes nothing."""
 
 
-def retention_needed(config: Config) -> dict[str, float | None]:
+def _retention_needed(topology: Topology) -> dict[str, float | None]:
     """A window bounded only by count can reach back any distance, so its sources stay for ever."""
-    topology = Topology(config)
+    config = topology.config
     span = (
         (config.window.max_age or math.inf)
         + config.joins * config.join.patience
@@ -49,7 +49,7 @@ async def create_topics(
     topology = Topology(config)
     topology.check_config()
     async with _administer(config) as admin:
-        needs = retention_needed(config)
+        needs = _retention_needed(topology)
         existing = [topic for topic in await admin.list_topics() if topic in needs]
         described = await admin.describe_topics(existing) if existing else []
         counts = {each["topic"]: len(each["partitions"]) for each in described}

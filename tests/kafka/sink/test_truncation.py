@@ -10,8 +10,8 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from stream_knn import Model
+from stream_knn.kafka.messages import size_of
 from stream_knn.kafka.sink.serializer import Serializer
-from stream_knn.kafka.sink.size_limit import size_of
 from stream_knn.records.serde.codecs import encoder
 from tests.kafka.configs import ADAPTIVE, WORDY
 from tests.records.helpers import configure
