@@ -136,10 +136,11 @@ async def test_a_tombstone_erases_its_item_or_is_a_dead_letter_whatever_its_key(
     names = ["1", "2", "3", "4", "5", "kept", '{"odd":1}', "8 chars."]
     keys = [b'"1"', b'{"id":2}', b'{"schema":null,"payload":3}', b"Struct{id=4}"]
     keys += [(5).to_bytes(8), b'{"order":"kept"}', b'{"odd":1}', b"8 chars.", None]
-    line.send("samples", [{"id": name, "x": 1, "y": "a"} for name in names])
-    line.send("samples", [(key, None) for key in keys])
+    line.send("samples", [{"id": name, "x": 1, "y": "a"} for name in names], partition=0)
+    line.send("samples", [(key, None) for key in keys], partition=0)
     async with line.worker():
         assert window(await line.ask({"x": 0})) == {"kept": "a"}
         await line.until(lambda: len(line.read("dead_letters").messages) == 3)
-    causes = [dict(each.headers())["cause"] for each in line.read("dead_letters").messages]
+    letters = [dict(each.headers()) for each in line.read("dead_letters").messages]
+    causes = [each["cause"] for each in sorted(letters, key=lambda each: int(each["offset"]))]
     assert b"['order']" in causes[0] and b"no key" in causes[2]
