@@ -45,11 +45,11 @@ class Window:
 
     def predict(self, ids, vectors):
         if self.learned < self.k:
-            return list(map(Answer, ids, *[repeat(None)] * 4))
+            return list(map(Answer, ids, *[repeat(None)] * 4, strict=False))
         slots, squares = self.graph.knn_query(vectors, self.k)
         labels = self.labels[slots]
         columns = (labels.mean(axis=1), self.ids[slots], np.sqrt(squares), labels)
-        return list(map(Answer, ids, *(column.tolist() for column in columns)))
+        return list(map(Answer, ids, *(column.tolist() for column in columns), strict=False))
 
 
 class Answer(msgspec.Struct, gc=False):

@@ -1,6 +1,6 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t stream-knn:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t stream-knn:0.2.0 .
 
-FROM python:3.11-slim-bookworm AS base
+FROM python:3.14-slim-bookworm AS base
 
 FROM base AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++
@@ -10,8 +10,7 @@ RUN python -m venv /opt/stream-knn
 WORKDIR /src
 COPY LICENSE README.md pyproject.toml ./
 COPY stream_knn stream_knn
-# This Numba knows a cached kernel's source by its hash, not by a time that layers may change.
-RUN /opt/stream-knn/bin/pip install '.[avro]' 'numba>=0.68'
+RUN /opt/stream-knn/bin/pip install '.[avro]'
 # The portable hnswlib has only SSE, so launch.py prefers this second build where it can run.
 RUN if [ "$(uname -m)" = x86_64 ]; then \
       CPPFLAGS=-march=x86-64-v3 /opt/stream-knn/bin/pip install --no-deps \

@@ -77,7 +77,7 @@ class Batch:
     `from` time. Otherwise NaN. A query's or its outcome's will do."""
 
     @classmethod
-    def blank(cls, config: Config, rows: int, role: int) -> "Batch":
+    def blank(cls, config: Config, rows: int, role: int) -> Batch:
         """A batch with everything absent, to be filled in."""
         return cls(
             roles=np.full(rows, role, np.uint8),
@@ -94,7 +94,7 @@ class Batch:
         )
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Batch"]) -> "Batch":
+    def concatenate(cls, parts: Sequence[Batch]) -> Batch:
         keys = [part.keys for part in parts if part.keys is not None]
         return cls(
             np.concatenate([part.roles for part in parts]),
@@ -110,7 +110,7 @@ class Batch:
     def __len__(self) -> int:
         return len(self.roles)
 
-    def take(self, rows: Array | slice) -> "Batch":
+    def take(self, rows: Array | slice) -> Batch:
         return Batch(
             self.roles[rows],
             self.ids[rows],

@@ -129,7 +129,7 @@ class TargetColumns:
         """[n, 2], for a number target."""
         return np.column_stack([self.answers["lower"], self.answers["upper"]])
 
-    def take(self, rows: slice) -> "TargetColumns":
+    def take(self, rows: slice) -> TargetColumns:
         columns: list[Any] = [self.class_lists, self.answers, self.shares, self.neighbor_labels]
         return TargetColumns(self.classes, *(column[rows] for column in columns))
 
@@ -216,7 +216,7 @@ class Predictions:
     def low_support(self) -> Array:
         return np.asarray(self.flags.any(axis=1))
 
-    def take(self, rows: slice) -> "Predictions":
+    def take(self, rows: slice) -> Predictions:
         """Some of the answers, as views. `refused` stays whole."""
         return replace(
             self,

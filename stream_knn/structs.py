@@ -13,16 +13,14 @@ A kernel reads and writes `clocks[0].seen`. Python uses NumPy's own `clocks["see
 
 import inspect
 from collections.abc import Iterator
-from typing import Any, ClassVar, Generic, Self, TypeVar, cast, overload
+from typing import Any, ClassVar, Self, cast, overload
 
 import numpy as np
 
 from stream_knn.arrays import Array
 
-S = TypeVar("S")
 
-
-class Structs(np.ndarray[Any, Any], Generic[S]):
+class Structs[S](np.ndarray[Any, Any]):
     """The annotation for a structured array, which lets mypy check the names of its fields."""
 
     @overload  # type: ignore[override]

@@ -88,7 +88,7 @@ def in_pieces(engine, batch, rng, mean=300):
     """The predictions for a batch that is cut at random places, some of them very close."""
     edges = np.cumsum(rng.choice([1, 2, 7, mean, 3 * mean], len(batch)))
     edges = [0, *edges[edges < len(batch)].tolist(), len(batch)]
-    pieces = (batch.take(span) for span in map(slice, edges, edges[1:]))
+    pieces = (batch.take(span) for span in map(slice, edges, edges[1:], strict=False))
     return [each for piece in pieces for each in engine.process(piece).to_list()]
 
 

@@ -106,7 +106,7 @@ def log_problems(problems: Iterable[object]) -> None:
         log.warning("rejected %s", problem)
 
 
-def _load_kernels(config: "Config") -> None:
+def _load_kernels(config: Config) -> None:
     from stream_knn.warm_up import COMPILING, warm_up
 
     # The compiler would swallow a KeyboardInterrupt, and then fail. There is nothing to save yet.
@@ -129,7 +129,7 @@ def _check_outputs(inputs: list[Path], outputs: list[Path | None]) -> None:
 
 
 @contextmanager
-def _prediction_writer(path: Path | None) -> Iterator[Callable[["Predictions"], object] | None]:
+def _prediction_writer(path: Path | None) -> Iterator[Callable[[Predictions], object] | None]:
     import msgspec
 
     if path is None:

@@ -161,7 +161,7 @@ def tail(
         os._exit(0)
 
 
-def _load(path: Path, bootstrap: str | None) -> "Config":
+def _load(path: Path, bootstrap: str | None) -> Config:
     from stream_knn.config import load_config
 
     config = load_config(path)

@@ -36,7 +36,7 @@ def parse_address(text: str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-def run_worker(config: "Config", settings: "Settings", http: tuple[str, int] | None) -> None:
+def run_worker(config: Config, settings: Settings, http: tuple[str, int] | None) -> None:
     from stream_knn.kafka import connection
     from stream_knn.kafka.worker import Worker
 

@@ -39,7 +39,7 @@ class Span(float):
     """A length of time in seconds, written in the config as "45m" or "60d"."""
 
     @classmethod
-    def parse(cls, text: object) -> "Span":
+    def parse(cls, text: object) -> Span:
         match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*", str(text))
         if match is None or match[2] not in SECONDS:
             units = ", ".join(SECONDS)

@@ -63,7 +63,7 @@ class Feature(ColumnSettings, kw_only=True):
 
             try:
                 zoneinfo.ZoneInfo(self.zone)
-            except (KeyError, ValueError, OSError):
+            except KeyError, ValueError, OSError:
                 raise ValueError(
                     f'zone = "{self.zone}" is unknown; use a name such as "America/Sao_Paulo"'
                 ) from None

@@ -179,7 +179,7 @@ class Engine:
         }
 
     @classmethod
-    def from_state(cls, config: Config | None, state: dict[str, Any]) -> "Engine":
+    def from_state(cls, config: Config | None, state: dict[str, Any]) -> Engine:
         """Resume from `state`. Under a changed config, whatever still serves is kept."""
         saved = load_config(state["config"])
         engine = cls(config or saved)

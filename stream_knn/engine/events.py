@@ -51,7 +51,7 @@ class Events(NamedTuple):
     """float64 [n, targets]: a number, or a class's `category_code`; NaN if unknown."""
 
     @classmethod
-    def allocate(cls, rows: int, encoding: FeatureEncoding, targets: int) -> "Events":
+    def allocate(cls, rows: int, encoding: FeatureEncoding, targets: int) -> Events:
         scalars, vectors = encoding.stored_widths
         return cls(
             EventHeader.empty(rows),
@@ -60,7 +60,7 @@ class Events(NamedTuple):
             np.empty((rows, targets)),
         )
 
-    def take(self, rows: Array) -> "Events":
+    def take(self, rows: Array) -> Events:
         return Events._make([column.take(rows, 0) for column in self])
 
 

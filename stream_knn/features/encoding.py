@@ -104,7 +104,7 @@ class FeatureEncoding:
         directions: Array = np.divide(values, lengths, out=squares)
         return directions
 
-    def adopt(self, old: "FeatureEncoding", scalars: Array, vectors: Array) -> tuple[Array, Array]:
+    def adopt(self, old: FeatureEncoding, scalars: Array, vectors: Array) -> tuple[Array, Array]:
         """Rearrange points that were stored under an encoding with all of our features."""
         shifts = old.starts[[old.names.index(name) for name in self.names]] - self.starts
 

@@ -65,7 +65,7 @@ class SearchBatch(NamedTuple):
     @classmethod
     def allocate(
         cls, encoding: FeatureEncoding, capacity: int, horizons: tuple[int, ...], k: int
-    ) -> "SearchBatch":
+    ) -> SearchBatch:
         lists = capacity, len(horizons), -(-k // LIST_LANES) * LIST_LANES
         scalars, vectors = encoding.stored_widths
         return cls(

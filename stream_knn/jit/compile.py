@@ -9,18 +9,16 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from xxhash import xxh3_64_hexdigest
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _PACKAGE = Path(__file__).parents[1]
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def kernel(function: F) -> F:
+def kernel[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
     root = numba.config.CACHE_DIR
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -40,17 +38,17 @@ def is_cached(compiled: Any) -> bool:
     return compiled.stats.cache_path is not None
 
 
-def helper(function: F) -> F:
+def helper[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that only kernels call."""
     return cast(F, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
 
 
-def inline(function: F) -> F:
+def inline[F: Callable[..., Any]](function: F) -> F:
     """Like `helper`, for a function too hot to pay for a call."""
     return cast(F, numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS))
 
 
-def spliced(function: F) -> F:
+def spliced[F: Callable[..., Any]](function: F) -> F:
     """Like `helper`, but Numba compiles it as part of its caller.
 
     Each level of calls optimizes all the code below it again. So this shortens the first run for a

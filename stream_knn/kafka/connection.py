@@ -5,7 +5,7 @@ import logging
 import ssl
 import time
 from collections.abc import Awaitable, Coroutine
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from aiokafka.abc import AbstractTokenProvider
 from aiokafka.errors import (
@@ -22,7 +22,6 @@ from stream_knn.kafka.aiokafka_internals import connect, lists_brokers, parse_ho
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Options = dict[str, Any]
 
 REQUEST_SECONDS: Final = 30
@@ -160,7 +159,7 @@ async def stop_clients(*clients: Any) -> None:
     await finish_within(_CLOSE_SECONDS, *(each.stop() for each in clients))
 
 
-def run(main: Coroutine[Any, Any, T]) -> T:
+def run[T](main: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but never waits for a client that has lost its broker."""
     loop = asyncio.new_event_loop()
     # aiokafka abandons futures as connections fail. Each failure reaches us by another way.

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import Final, TypeVar
+from typing import Final
 
 from aiokafka.errors import KafkaError, KafkaTimeoutError
 
@@ -14,7 +14,6 @@ from stream_knn.records.messages import RegistryUnavailable
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 # Long enough for a broker's restart. After it, a supervisor or a person should hear of the fault.
 PATIENCE_SECONDS: Final = 300.0
@@ -46,7 +45,7 @@ class Health:
         self.report(what, str(error) or "the broker does not answer")
         await asyncio.sleep(RETRY_SECONDS)
 
-    async def run_codec(self, work: Callable[[], T]) -> T:
+    async def run_codec[T](self, work: Callable[[], T]) -> T:
         """Encode or decode by calling `work`. Avro may block on its registry, or find it down."""
         if not self._has_registry:
             return work()

@@ -68,7 +68,7 @@ class Coercer:
     blank: Any = nan
 
     @property
-    def plain(self) -> "Coercer":
+    def plain(self) -> Coercer:
         """The rule that only reads the field, without computing anything from its value."""
         return self
 

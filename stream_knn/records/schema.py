@@ -97,7 +97,7 @@ class RecordSchema:
                 rules.setdefault(reading.field, reading.rule.plain)
         return dict.fromkeys(self.filters.fields, CategoryText()) | rules
 
-    def with_day_order(self, parts: Iterable[Mapping[str, Column]]) -> "RecordSchema":
+    def with_day_order(self, parts: Iterable[Mapping[str, Column]]) -> RecordSchema:
         """The schema that reads dates such as 03/04/2024 in the order that a table shows."""
         if self.time.day_first is not None:
             return self

@@ -88,7 +88,7 @@ class Time(Coercer):
             if isinstance(value, date):
                 return (value - _EPOCH.date()).total_seconds()
             return self._from_epoch(value)
-        except (TypeError, OverflowError):
+        except TypeError, OverflowError:
             raise ValueError(f"{show(value)} is not a time") from None
 
     def _parse(self, text: str) -> datetime | float:

@@ -200,7 +200,9 @@ def _learner_from_3(learner: dict[str, Any]) -> None:
         log_gains, projection, steps, (sums, squares) = estimator["metric"]
         estimator["nca"] = {"log_gains": log_gains, "projection": projection, "steps": steps}
         estimator["nca"] |= {"sums": sums, "squares": squares}
-        estimator["parts"] = list(map(_parts_from_3, estimator["histories"], estimator["skills"]))
+        estimator["parts"] = list(
+            map(_parts_from_3, estimator["histories"], estimator["skills"], strict=True)
+        )
 
 
 def _generation_from_3(generation: dict[str, Any]) -> None:

@@ -89,7 +89,7 @@ def test_restarts_change_no_prediction(settings, tmp_path):
     expected = Engine(config).process(batch).to_list()
     edges = [0, 0, 3, *np.sort(np.random.default_rng(2).choice(len(batch), 9)), len(batch)]
     engine, got = Engine(config), []
-    for span in map(slice, edges, edges[1:]):
+    for span in map(slice, edges, edges[1:], strict=False):
         got += engine.process(batch.take(span)).to_list()
         write_snapshot(tmp_path / "state", engine.state())
         engine = Engine.from_state(config, read_snapshot(tmp_path / "state"))

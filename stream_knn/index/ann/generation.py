@@ -121,7 +121,7 @@ class Generation:
     @classmethod
     def restore(
         cls, state: dict[str, Any], backend: type[AnnBackend], samples: WindowColumns, lo: int
-    ) -> "Generation":
+    ) -> Generation:
         start, stop, older = state["start"], state["stop"], np.array(state["older"])
         vectors = LongVector.restore(state["metric"]["long_vectors"])
         metric = DistanceParams(**state["metric"] | {"long_vectors": vectors})

@@ -62,7 +62,7 @@ class Blocks(NamedTuple):
     first: int
 
     @classmethod
-    def empty(cls, columns: Structs[BlockColumn], directions: Array, first: int) -> "Blocks":
+    def empty(cls, columns: Structs[BlockColumn], directions: Array, first: int) -> Blocks:
         values = np.empty((0, len(columns), BLOCK), np.float32)
         boxes = np.empty((0, len(columns), 2, BLOCK), np.float32)
         members = np.empty((0, BLOCK), np.int32)
@@ -72,7 +72,7 @@ class Blocks(NamedTuple):
     def end(self) -> int:
         return self.first + BLOCK * min(len(self.values), BLOCK * len(self.boxes))
 
-    def moved(self, first: int, filled: int, needed: int) -> "Blocks":
+    def moved(self, first: int, filled: int, needed: int) -> Blocks:
         """With the places from `first` to `filled` kept, and room to beyond `needed`."""
         spare = min(RUN // 4, needed)
 

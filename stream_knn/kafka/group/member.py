@@ -118,7 +118,7 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
             return
         try:
             await self._consumer.commit({each: as_commit(moved[each]) for each in moved})
-        except (CommitFailedError, IllegalStateError):
+        except CommitFailedError, IllegalStateError:
             log.debug("a rebalance overtook a commit; the next owner answers those queries again")
         else:
             committed.update(moved)

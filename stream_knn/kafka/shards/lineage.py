@@ -25,13 +25,13 @@ class Lineage(Struct, frozen=True):
         """The events that it has seen once it has caught up, less a number common to all copies."""
         return self.inherited - self.late - self.skipped
 
-    def resuming(self, cursors: Cursors, begins: dict[TopicPartition, int]) -> "Lineage":
+    def resuming(self, cursors: Cursors, begins: dict[TopicPartition, int]) -> Lineage:
         """The lineage after going on from `cursors`, in partitions that now begin at `begins`."""
         late = sum(begin for each, begin in begins.items() if each not in cursors)
         gaps = (max(0, begins[each] - cursors[each].offset) for each in begins if each in cursors)
         return structs.replace(self, late=self.late + late, skipped=self.skipped + sum(gaps))
 
-    def supersedes(self, other: "Lineage") -> bool:
+    def supersedes(self, other: Lineage) -> bool:
         """Whether `other` must go: it is behind on every count, and may have missed a tombstone.
 
         A tombstone that Kafka has dropped can never be caught up on, so its item would stay.

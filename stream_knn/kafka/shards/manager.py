@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from msgspec import structs
 
@@ -20,7 +20,6 @@ from stream_knn.state.directory import SnapshotFiles, has_shards
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 # How long a shard's last owner has to save it. One that is frozen must not hold up the next.
 HANDOVER_SECONDS: Final = 4.0
@@ -43,7 +42,7 @@ class ShardManager:
     def is_restoring(self) -> bool:
         return len(self.files) > len(self.shards)
 
-    def on_engine_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    def on_engine_thread[T](self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         self._last_work = future = self._engine_thread.submit(work, *arguments)
         return asyncio.wrap_future(future)
 

@@ -126,5 +126,5 @@ class Shard:
 def _spell_time(seconds: float) -> str:
     try:
         return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return "an unknown time"

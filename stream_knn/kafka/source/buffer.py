@@ -51,7 +51,7 @@ class DecodedRecords:
     def _columns(self) -> tuple[Array, ...]:
         return self.records, self.offsets, self.timestamps, self.order
 
-    def take(self, at: Array | slice) -> "DecodedRecords":
+    def take(self, at: Array | slice) -> DecodedRecords:
         return DecodedRecords(self.batch.take(at), *(column[at] for column in self._columns()))
 
     def failure(self, partition: TopicPartition, row: int, cause: str) -> Failure:
@@ -59,7 +59,7 @@ class DecodedRecords:
         return Failure(partition, self.records[row], cause, batch.ids[row], batch.roles[row] <= ASK)
 
     @staticmethod
-    def concatenate(parts: Sequence["DecodedRecords"]) -> "DecodedRecords":
+    def concatenate(parts: Sequence[DecodedRecords]) -> DecodedRecords:
         columns = zip(*(part._columns() for part in parts), strict=True)
         batch = Batch.concatenate([part.batch for part in parts])
         return DecodedRecords(batch, *map(np.concatenate, columns))

@@ -63,7 +63,7 @@ def merge_ready(buffers: Sequence[PartitionBuffer]) -> Step | None:
     counts = _within_step_bytes(buffers, _mergeable_counts(buffers))
     watermark = min((each.watermark for each in buffers), default=np.inf)
     awaited = [each.awaited for each in buffers if each.awaited]
-    slices = list(filter(None, map(PartitionBuffer.take, buffers, counts)))
+    slices = list(filter(None, map(PartitionBuffer.take, buffers, counts, strict=True)))
     return Step(slices, watermark, awaited) if slices else None
 
 

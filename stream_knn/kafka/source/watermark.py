@@ -20,18 +20,18 @@ class AwaitedLabels(NamedTuple):
     times: Array
 
     @staticmethod
-    def among(batch: Batch, offsets: Array, labels: Array) -> "AwaitedLabels":
+    def among(batch: Batch, offsets: Array, labels: Array) -> AwaitedLabels:
         """`labels` are the rows that `label_rows` found."""
         ids = np.fromiter(hash_ids(batch.ids[labels]), np.uint64, len(labels))
         return AwaitedLabels(offsets[labels], ids.view(np.int64), batch.label_time[labels])
 
     @staticmethod
-    def concatenate(parts: Sequence["AwaitedLabels"]) -> "AwaitedLabels":
+    def concatenate(parts: Sequence[AwaitedLabels]) -> AwaitedLabels:
         if len(parts) <= 1:
             return parts[0] if parts else _NONE_AWAITED
         return AwaitedLabels(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def from_offset(self, offset: int) -> "AwaitedLabels | None":
+    def from_offset(self, offset: int) -> AwaitedLabels | None:
         if offset > self.offsets[-1]:
             return None
         first = self.offsets.searchsorted(offset)

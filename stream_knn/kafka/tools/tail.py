@@ -43,7 +43,7 @@ async def copy_predictions(config: Config, out: BinaryIO, from_start: bool, foll
 
 async def read_predictions(
     config: Config, from_start: bool = True, follow: bool = True
-) -> AsyncGenerator[list[ConsumerRecord], None]:
+) -> AsyncGenerator[list[ConsumerRecord]]:
     """Yield messages as they come. Without `follow`, end at what was the end at the start."""
     topic, options = config.kafka.topics.predictions, client_options(config.kafka)
     cluster = Cluster(options, [topic])

@@ -40,7 +40,7 @@ def write_records(path: Path, records: list[dict[str, Any]]) -> None:
 def _typed(values: list[Any]) -> Any:
     try:
         return pa.array(values)
-    except (pa.ArrowException, OverflowError):  # A column has one type, and text holds them all.
+    except pa.ArrowException, OverflowError:  # A column has one type, and text holds them all.
         return pa.array([None if value is None else str(_cell(value)) for value in values])
 
 

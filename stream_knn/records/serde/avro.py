@@ -80,7 +80,7 @@ class AvroDecoder:
         body = io.BytesIO(message[_FRAMING.size :])
         try:
             record = fastavro.schemaless_reader(body, schema)
-        except (EOFError, LookupError, ArithmeticError, MemoryError):
+        except EOFError, LookupError, ArithmeticError, MemoryError:
             raise ValueError("it does not fit its schema") from None
         if body.read(1):
             raise ValueError("it is longer than its schema allows")

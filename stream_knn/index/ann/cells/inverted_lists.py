@@ -75,7 +75,7 @@ class InvertedLists(NamedTuple):
     """The first blocks hold the pivots themselves, as offsets from the origin."""
 
     @classmethod
-    def allocate(cls, size: int, capacity: int) -> "InvertedLists":
+    def allocate(cls, size: int, capacity: int) -> InvertedLists:
         pivots = 3 * min(SEEDS, 1 + capacity // _POINTS_PER_SEED)
         first = -(-pivots // LIST_BLOCK)
         blocks = first + capacity // LIST_BLOCK + pivots

@@ -64,7 +64,7 @@ class Coded(NamedTuple):
     """float32 [blocks, 2, BLOCK]"""
 
     @classmethod
-    def allocate(cls, blocks: int, size: int) -> "Coded":
+    def allocate(cls, blocks: int, size: int) -> Coded:
         rows = math.ceil(size / QUAD) + math.ceil(size / _RUN)
         codes = aligned_empty((blocks, LIST_BLOCK // LANES, rows, LANES), np.int32)
         return cls(codes, aligned_empty((blocks, 2, LIST_BLOCK), np.float32))
@@ -79,7 +79,7 @@ class Readers(NamedTuple):
     """float32 [readers, 2]"""
 
     @classmethod
-    def allocate(cls, count: int, size: int) -> "Readers":
+    def allocate(cls, count: int, size: int) -> Readers:
         codes = np.empty((count, -(-size // LANES) * LANES), np.int8)
         return cls(codes, np.empty((count, 2), np.float32))
 

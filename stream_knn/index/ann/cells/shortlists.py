@@ -38,12 +38,12 @@ class Shortlists(NamedTuple):
     """0 to gather."""
 
     @classmethod
-    def to_rank(cls, within: Array, wanted: int) -> "Shortlists":
+    def to_rank(cls, within: Array, wanted: int) -> Shortlists:
         entries = np.full((len(within), -(-wanted // LIST_LANES) * LIST_LANES), _EMPTY)
         return cls(entries, np.zeros(len(within), np.int64), within.astype(np.float32), wanted)
 
     @classmethod
-    def to_gather(cls, within: Array, most: int) -> "Shortlists":
+    def to_gather(cls, within: Array, most: int) -> Shortlists:
         entries = np.empty((len(within), most), np.int64)
         return cls(entries, np.zeros(len(within), np.int64), within.astype(np.float32), 0)
 
