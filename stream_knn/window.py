@@ -53,7 +53,7 @@ _COLUMNS: Final = WindowColumns._fields[:-1]
 class Window:
     def __init__(self, encoding: FeatureEncoding, targets: int, bounds: Array) -> None:
         """`bounds` is one `WindowBounds`, or a struct that extends it. Kernels move it."""
-        self._lo, self._hi, self._live = bounds["lo"], bounds["hi"], bounds["live"]
+        self._lo, self._hi, self._live = (memoryview(bounds[name]) for name in ("lo", "hi", "live"))
         self.ids = np.empty(0, object)
         scalars, vectors = encoding.stored_widths
         self.samples = WindowColumns(
@@ -66,16 +66,15 @@ class Window:
 
     @property
     def lo(self) -> int:
-        return int(self._lo.item())
+        return self._lo[0]
 
     @property
     def hi(self) -> int:
-        hi: int = self._hi.item()
-        return hi
+        return self._hi[0]
 
     @property
     def live(self) -> int:
-        return int(self._live.item())
+        return self._live[0]
 
     @property
     def span(self) -> slice:
@@ -112,7 +111,7 @@ class Window:
     def compact(self) -> None:
         """Close the gaps that dead samples left. The live ones get new sequence numbers."""
         kept = self.live_rows()
-        self._lo[:] = self.hi - len(kept)
+        self._lo[0] = self.hi - len(kept)
         for column in (self.ids, *self.samples[:-1]):
             column[self.span] = column[kept]
 
@@ -130,10 +129,10 @@ class Window:
 
     def restore(self, state: dict[str, Any]) -> None:
         """The bounds must have been restored first."""
-        hi, self._hi[:] = self.hi, self.lo
+        hi, self._hi[0] = self.hi, self.lo
         self.samples = self.samples._replace(base=self.lo)
         self.reserve(hi - self.lo)
-        self._hi[:] = hi
+        self._hi[0] = hi
         self.ids[self.span] = state["ids"]
         for name in _COLUMNS:
             assign(getattr(self.samples, name)[self.span], state[name])

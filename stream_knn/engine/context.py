@@ -40,8 +40,11 @@ class EngineContext:
             16, min(_MAX_SEARCHES, _MAX_ENTRIES // (k * (len(nested) + 1) + config.width))
         )
         self.searches = SearchBatch.allocate(self.encoding, capacity, (*nested, WHOLE_WINDOW), k)
-        self.answered = np.empty(capacity, np.int64)
-        """The rows of the predictions that a round gave."""
+        self.listing = (
+            np.empty(capacity, np.int64),
+            np.empty((capacity, config.model.listed), np.int64),
+        )
+        """For each prediction of a round: its row, and its neighbors' rows in the window."""
         self.id_sources = np.empty(REFRESH_EVERY, np.int64)
         """Where the id of each sample that a round added is; see `apply_events`."""
         self.forecast_scratch: dict[int, Any] = {}

@@ -75,7 +75,7 @@ class Engine:
             for part in self._join.process(events, batch, self._erasures.log, transit):
                 self._dispatch(*part, output)
         else:
-            if forgets or self._erasures:
+            if self._erasures.is_in_use:
                 screen_all(self._erasures.log, events)
             if self._derives_labels:
                 resolve_labels(self._units, batch.starts, events.labels)

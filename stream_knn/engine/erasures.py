@@ -60,11 +60,9 @@ class Erasures:
         self._size = size
         self.restore(Erasure.new(0))
 
-    def __bool__(self) -> bool:
-        return bool(self._held.item())
-
     def reserve(self, count: int) -> None:
         """Make room for so many more."""
+        self.is_in_use = True
         if self.log.ends["tail"].item() + count > len(self.log.entries):
             self.restore(self.state(), count)
 
@@ -79,7 +77,7 @@ class Erasures:
         rows = new_map(len(entries))
         put_all(rows, Bucket.new(held, key=state["id_hash"], value=np.arange(held)))
         self.log = ErasureLog(QueueEnds.new(tail=held, held=held), entries, rows, self._size)
-        self._held = self.log.ends["held"]
+        self.is_in_use = bool(held or spare)
 
 
 @inline

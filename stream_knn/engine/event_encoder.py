@@ -5,6 +5,7 @@ its record's timestamp, since nothing has happened later than it was written dow
 """
 
 import struct
+from functools import partial
 from itertools import repeat
 from typing import Final
 
@@ -47,18 +48,19 @@ class EventEncoder:
         )
         self.events = Events.allocate(size, context.encoding, len(context.targets))
         self._models, self._labels = self.events.headers["model"], list(self.events.labels.T)
-        self._id_hashes = np.empty(size, np.int64)
-        # Packing takes in Python's large integers several times faster than NumPy does.
-        self._pack = struct.Struct(f"{size}Q").pack_into
+        self._id_hashes, self._codes = np.empty(size, np.int64), np.empty(size)
+        # Packing takes in Python's numbers several times faster than NumPy does.
+        self._pack_hashes = partial(struct.Struct(f"{size}Q").pack_into, self._id_hashes.data, 0)
+        self._pack_codes = partial(struct.Struct(f"{size}d").pack_into, self._codes.data, 0)
 
     def encode(self, batch: Batch, timestamps: Array | None, answered: Array) -> None:
         """Fill in the events, and list in `answered` the rows that get a prediction."""
         headers, scalars, vectors, _ = self.events
         for at, given in enumerate(batch.labels):
             if given.dtype == object:
-                self._labels[at][...] = [*map(self._vocabulary.codes.__getitem__, given.tolist())]
-            else:
-                self._labels[at][...] = given
+                self._pack_codes(*map(self._vocabulary.codes.__getitem__, given.tolist()))
+                given = self._codes
+            self._labels[at][...] = given
         if batch.keys is not None:
             numbers, keys = self._vocabulary.keys, batch.keys.tolist()
             if NONE in (models := [*map(numbers.get, keys, repeat(NONE))]):
@@ -66,7 +68,7 @@ class EventEncoder:
                 models = [*map(numbers.get, keys, repeat(NONE))]
             self._models[...] = models
         self._encoding.encode(batch.values, scalars, vectors)
-        self._pack(self._id_hashes.data, 0, *hash_ids(batch.ids))
+        self._pack_hashes(*hash_ids(batch.ids))
         written = _NO_TIMESTAMPS if timestamps is None else timestamps
         columns = batch.roles, self._id_hashes, batch.time, batch.label_time, written
         _stamp(columns, self._clocks, headers, answered)

@@ -25,8 +25,6 @@ class NeighborOutput(NamedTuple):
     flags: Array
     support: Array
     distances: Array
-    rows: Array
-    """int64 [predictions, listed]: where the neighbors are in their window."""
     labels: Array
     """float64 [targets, predictions, listed]"""
     slots: Array
@@ -51,7 +49,6 @@ class OutputBuffers:
             np.empty((count, FEATURE_FLAGS + len(features)), np.uint8),
             np.empty(count),
             np.empty(shape[1:]),
-            np.empty(shape[1:], np.int64),
             np.empty(shape),
             np.empty(shape, np.int64),
         )

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.features.encoding import FeatureEncoding
+from stream_knn.features.encoding import FeatureEncoding, LongVector
 from stream_knn.features.kinds import DISCRETE, LINEAR, SPHERICAL
 from stream_knn.features.scaling import Scales
 from stream_knn.jit.compile import inline, spliced
@@ -24,7 +24,7 @@ from stream_knn.jit.simd import (
     where,
     widen,
 )
-from stream_knn.structs import Struct, Structs
+from stream_knn.structs import Structs
 
 # Makes any difference at all reach a discrete column's cap.
 _ANY_DIFFERENCE = 1e250
@@ -43,14 +43,6 @@ CAP: Final = 3  # the weighted difference of two unequal DISCRETE values; otherw
 PERIOD: Final = 4  # of a CYCLIC column; otherwise infinite
 CENTER: Final = 5  # of a LINEAR column; otherwise NaN
 COMPARISON: Final = 6  # see `kinds`; a number that has been constant so far is DISCRETE
-
-
-class LongVector(Struct):
-    weight: float
-    typical: float
-    feature: int
-    start: int
-    stop: int
 
 
 class DistanceParams(NamedTuple):
@@ -107,12 +99,12 @@ def build_distance(
     table[FEATURE], table[COMPARISON] = np.arange(len(weight)), units.comparison
     columns = table.take(encoding.scalar_features, axis=1)
     columns[CENTER] += units.center
-    long = np.flatnonzero(encoding.is_long)
-    starts = encoding.starts[long]
-    vectors = LongVector.new(
-        len(long), feature=long, start=starts, stop=starts + encoding.widths[long]
-    )
-    vectors["weight"], vectors["typical"] = weight[long], table[TYPICAL, long]
+    vectors = encoding.long_vectors.copy()
+    if len(vectors):
+        vectors["weight"], vectors["typical"] = (
+            weight[encoding.is_long],
+            table[TYPICAL, encoding.is_long],
+        )
     return DistanceParams(columns, vectors, projection, encoding.flat, encoding.power)
 
 

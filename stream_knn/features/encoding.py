@@ -34,6 +34,15 @@ class Placement(Struct):
     period: float
 
 
+class LongVector(Struct):
+    feature: int
+    start: int
+    stop: int
+    weight: float
+    typical: float
+    """These two are those of a distance; see the rows of `DistanceParams.columns`."""
+
+
 class FeatureEncoding:
     """The map from a config's features to stored columns. Arrays are per feature unless noted."""
 
@@ -76,6 +85,10 @@ class FeatureEncoding:
             is_long=self.is_long,
             comparison=self.comparisons,
             period=self.periods,
+        )
+        starts = self.starts[long]
+        self.long_vectors = LongVector.new(
+            len(long), feature=long, start=starts, stop=starts + self.widths[long]
         )
         is_copied = ~(self.is_long | np.isin(self.comparisons, (CYCLIC, SPHERICAL)))
         self._is_stored_as_given = all(is_copied & (self.placements["source"] == self.starts))

@@ -14,6 +14,13 @@ from typing import Any, cast
 import numba
 from xxhash import xxh3_64_hexdigest
 
+type Plain[T] = tuple[Any, ...]
+"""The named tuple `T` as a plain one, `value[:]`, which the kernel then names again.
+
+Numba reads the names of a named tuple on every call, which takes longer than the work for a few
+rows. So the kernels that run in every round take their named tuples this way.
+"""
+
 _PACKAGE = Path(__file__).parents[1]
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -51,8 +58,8 @@ def inline[F: Callable[..., Any]](function: F) -> F:
 def spliced[F: Callable[..., Any]](function: F) -> F:
     """Like `helper`, but Numba compiles it as part of its caller.
 
-    Each level of calls optimizes all the code below it again. So this shortens the first run for a
-    function that has one caller, and does little but call large helpers.
+    Each level of calls optimizes all the code below it again, so this shortens the first run. It is
+    for a function with one caller. If that is a loop, the function must not take `scratch`.
     """
     return cast(F, numba.njit(function, inline="always", **_OPTIONS))
 

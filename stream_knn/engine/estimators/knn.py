@@ -22,7 +22,7 @@ from stream_knn.engine.estimators.number_target import (
 from stream_knn.engine.output import OutputBuffers, TargetOutput
 from stream_knn.index.search_batch import SearchBatch
 from stream_knn.jit.basics import NONE, clamp, fill
-from stream_knn.jit.compile import helper, kernel
+from stream_knn.jit.compile import Plain, helper, kernel
 from stream_knn.jit.simd import scratch
 from stream_knn.prediction import PROBABILITIES
 from stream_knn.window import WindowColumns
@@ -36,7 +36,7 @@ class KNNEstimator(Estimator):
         )
         for at, target in enumerate(self.targets):
             vote = _classify if len(target.class_rates) else _regress
-            vote(samples, searches, count, target, by_distance, output.targets[at])
+            vote(samples[:], searches[:], count, target[:], by_distance, output.targets[at][:])
         return 0
 
 
@@ -74,13 +74,15 @@ def _weigh(
 
 @kernel
 def _classify(
-    samples: WindowColumns,
-    searches: SearchBatch,
+    window: Plain[WindowColumns],
+    batch: Plain[SearchBatch],
     count: int,
-    target: TargetState,
+    state: Plain[TargetState],
     by_distance: bool,
-    output: TargetOutput,
+    out: Plain[TargetOutput],
 ) -> None:
+    samples, searches = WindowColumns(*window), SearchBatch(*batch)
+    target, output = TargetState(*state), TargetOutput(*out)
     rule, shares = target.rule[0], scratch(np.float64, len(target.class_rates))
     labels, weights = ballot = _Ballot(
         scratch(np.float64, searches.k), scratch(np.float64, searches.k)
@@ -115,13 +117,15 @@ def _classify(
 
 @kernel
 def _regress(
-    samples: WindowColumns,
-    searches: SearchBatch,
+    window: Plain[WindowColumns],
+    batch: Plain[SearchBatch],
     count: int,
-    target: TargetState,
+    state: Plain[TargetState],
     by_distance: bool,
-    output: TargetOutput,
+    out: Plain[TargetOutput],
 ) -> None:
+    samples, searches = WindowColumns(*window), SearchBatch(*batch)
+    target, output = TargetState(*state), TargetOutput(*out)
     position, stats, intervals = target.rule[0].position, target.stats[0], target.intervals[0]
     labels, weights = ballot = _Ballot(
         scratch(np.float64, searches.k), scratch(np.float64, searches.k)

@@ -95,16 +95,11 @@ class Learner:
     ) -> None:
         """Handle the events from `at` to `stop`."""
         searches, id_sources = self._context.searches, self._context.id_sources
+        flags = output.neighbors.flags
         while at < stop:
             window, samples = self.window, self.window.samples
             reason, at, count, added, amends = apply_events(
-                samples,
-                self._state,
-                events,
-                (at, stop),
-                searches,
-                output.neighbors.flags,
-                id_sources,
+                samples[:], self._state[:], events[:], (at, stop), searches[:], flags, id_sources
             )
             if added:
                 end = window.hi - samples.base
@@ -143,22 +138,24 @@ class Learner:
 
     def _answer(self, count: int, output: OutputBuffers) -> None:
         """Answer, or learn from, the first `count` searches, which have been made."""
-        samples, ids, answered = self.window.samples, self.window.ids, self._context.answered
+        samples, ids, listing = self.window.samples, self.window.ids, self._context.listing
         answers = describe_neighbors(
-            samples,
-            self._context.searches,
+            samples[:],
+            self._context.searches[:],
             count,
             (self._support, self._scales.fences),
             output.enter(self._classes.names),
-            output.neighbors,
-            answered,
+            output.neighbors[:],
+            listing,
         )
         if answers and len(ids):
-            rows, listed = output.neighbors.rows, output.predictions.neighbor_ids
-            if answers == len(rows):  # in any mode but "raise", NumPy writes straight to `out`
-                ids.take(rows, None, listed, "clip")
-            else:
-                listed[answered[:answers]] = ids[rows[answered[:answers]]]
+            (answered, rows), listed = listing, output.predictions.neighbor_ids
+            first = answered.item(0)
+            if answered.item(answers - 1) - first < answers:
+                # In any mode but "raise", NumPy writes straight to `out`.
+                ids.take(rows[:answers], None, listed[first : first + answers], "clip")
+            else:  # other keys' predictions lie among these
+                listed[answered[:answers]] = ids[rows[:answers]]
         if drifts := self.estimator.predict_and_update(samples, count, output):
             self.counters["drift_events"] += drifts
 

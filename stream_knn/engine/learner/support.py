@@ -17,7 +17,7 @@ from stream_knn.engine.output import NeighborOutput
 from stream_knn.features.scaling import Fence
 from stream_knn.index.search_batch import SearchBatch
 from stream_knn.jit.basics import NONE
-from stream_knn.jit.compile import inline, kernel, spliced
+from stream_knn.jit.compile import Plain, inline, kernel, spliced
 from stream_knn.prediction import FAR, TOO_FEW
 from stream_knn.structs import Struct, Structs
 from stream_knn.window import WindowColumns
@@ -90,12 +90,17 @@ def _widen(fences: Structs[Fence], point: Array) -> None:
 
 @spliced
 def _list_neighbors(
-    samples: WindowColumns, seqs: Array, distances: Array, output: NeighborOutput, answer: int
+    samples: WindowColumns,
+    seqs: Array,
+    distances: Array,
+    output: NeighborOutput,
+    answer: int,
+    rows: Array,
 ) -> None:
-    for place in range(output.rows.shape[1]):
+    for place in range(len(rows)):
         is_found = seqs[place] != NONE
         row = seqs[place] - samples.base if is_found else 0
-        output.rows[answer, place], output.distances[answer, place] = row, distances[place]
+        rows[place], output.distances[answer, place] = row, distances[place]
         for target in range(len(output.labels)):
             label = samples.labels[row, target] if is_found else np.nan
             output.labels[target, answer, place] = label
@@ -104,20 +109,22 @@ def _list_neighbors(
 
 @kernel
 def describe_neighbors(
-    samples: WindowColumns,
-    searches: SearchBatch,
+    window: Plain[WindowColumns],
+    batch: Plain[SearchBatch],
     count: int,
     state: tuple[Structs[Support], Structs[Fence]],
     class_list: int,
-    output: NeighborOutput,
-    answered: Array,
+    out: Plain[NeighborOutput],
+    listing: tuple[Array, Array],
 ) -> int:
     """Write each prediction's neighbors and support, and let evaluated samples enter the reference.
 
-    Under cosine, chords are first turned into distances. Lists the predictions' rows in `answered`,
-    and returns their count.
+    Under cosine, chords are first turned into distances. Fills in `EngineContext.listing`, and
+    returns the count of predictions.
     """
-    support, fences, answers = state[0][0], state[1], 0
+    samples, searches = WindowColumns(*window), SearchBatch(*batch)
+    output = NeighborOutput(*out)
+    (answered, rows), support, fences, answers = listing, state[0][0], state[1], 0
     for search in range(count):
         request, point = searches.requests[search], searches.scalars[search]
         for horizon in range(len(searches.horizons) * support.is_cosine):
@@ -131,7 +138,7 @@ def describe_neighbors(
             found += 1
         remoteness, answer = np.float32(total / min(found, _NEAREST)), request.answer
         if answer != NONE:
-            _list_neighbors(samples, seqs, distances, output, answer)
+            _list_neighbors(samples, seqs, distances, output, answer, rows[answers])
             is_judged = support.entered >= _MIN_REFERENCE and found
             output.support[answer] = _score_support(support, remoteness) if is_judged else np.nan
             is_far = output.support[answer] < support.false_alarm_rate or _is_outside(fences, point)

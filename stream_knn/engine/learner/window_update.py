@@ -31,7 +31,7 @@ from stream_knn.engine.learner.window_state import (
 )
 from stream_knn.index.search_batch import SearchBatch, SearchRequest
 from stream_knn.jit.basics import NONE, copy_row
-from stream_knn.jit.compile import helper, inline, kernel, spliced
+from stream_knn.jit.compile import Plain, helper, inline, kernel, spliced
 from stream_knn.jit.hashmap import ABSENT, MAX_LOAD, expect, lookup, mix_bits
 from stream_knn.window import ALIVE, WindowColumns
 
@@ -240,11 +240,11 @@ def _after_forgetting(samples: WindowColumns, state: WindowState, row: int) -> i
 
 @kernel
 def apply_events(
-    samples: WindowColumns,
-    state: WindowState,
-    events: Events,
+    window: Plain[WindowColumns],
+    kept: Plain[WindowState],
+    given: Plain[Events],
     span: tuple[int, int],
-    searches: SearchBatch,
+    batch: Plain[SearchBatch],
     flags: Array,
     id_sources: Array,
 ) -> tuple[int, int, int, int, bool]:
@@ -254,6 +254,8 @@ def apply_events(
     and whether any amends another. `id_sources` gets where each added sample's id is: an event or,
     for an amendment, the complement (`~`) of a row of the window.
     """
+    samples, searches = WindowColumns(*window), SearchBatch(*batch)
+    state, events = WindowState(*kept), Events(*given)
     status, (at, stop) = state.status[0], span
     reason, count, added, amends = DONE, 0, 0, False
     while at < stop and reason == DONE:

@@ -9,7 +9,8 @@ from typing import Any, Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.features.distance import DistanceParams, LongVector
+from stream_knn.features.distance import DistanceParams
+from stream_knn.features.encoding import LongVector
 from stream_knn.index.ann.backend import AnnBackend
 from stream_knn.index.ann.embedding import Embedding
 from stream_knn.index.ann.rerank import NodeSamples

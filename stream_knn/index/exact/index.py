@@ -67,13 +67,13 @@ class ExactIndex(Index):
         self._sealing = self._may_seal = sealing
         self._searches = self._reviewed = 0
         self._task = task = SearchTask.new()
-        # Views of the fields that each search sets, since finding one by name takes longer.
-        self._end, self._end_horizon, self._afresh = (
-            task["end"],
-            task["end_horizon"],
-            task["afresh"],
+        # Views of the fields that each search sets, since NumPy takes longer to set one by name.
+        self._end, self._end_horizon = task["end"].data, task["end_horizon"].data
+        self._afresh, self._filled, self._hi = (
+            task["afresh"].data,
+            task["filled"].data,
+            task["hi"].data,
         )
-        self._filled, self._hi = task["filled"], task["hi"]
         self._reset(BlockColumn.new(self._columns), np.zeros((0, self._columns)))
 
     def _reset(self, columns: Structs[BlockColumn], directions: Array) -> None:
@@ -111,7 +111,7 @@ class ExactIndex(Index):
         if hi > self._room:
             self._drop_expired(int(searches.requests["oldest"][0]))
             first = self.segments[0].start if self.segments else self._tail
-            self._blocks = self._blocks.moved(first, self._filled.item(), hi)
+            self._blocks = self._blocks.moved(first, self._filled[0], hi)
             self._room = self._blocks.end
         is_parallel = (
             count >= _MIN_PARALLEL_SEARCHES
@@ -120,7 +120,14 @@ class ExactIndex(Index):
         in_parts = is_parallel or (count > 1 and self._is_flat)
         self._end[0], self._end_horizon[0] = 0 if in_parts else count, len(searches.horizons)
         self._afresh[0] = afresh
-        search_all(self._window.samples, self.metric, self._blocks, searches, ranges, self._task)
+        search_all(
+            self._window.samples[:],
+            self.metric[:],
+            self._blocks[:],
+            searches[:],
+            ranges,
+            self._task,
+        )
         if is_parallel:
             share_out(partial(self._search_part, searches, ranges[:count]), count)
         elif in_parts:
@@ -132,7 +139,9 @@ class ExactIndex(Index):
         task = self._task.copy()
         task["first"], task["end"] = first, end
         for tile in tiles(searches, ranges, task) if self._is_flat else [ranges]:
-            search_all(self._window.samples, self.metric, self._blocks, searches, tile, task)
+            search_all(
+                self._window.samples[:], self.metric[:], self._blocks[:], searches[:], tile, task
+            )
         self._task["stretch"] = task["stretch"]
 
     @property
@@ -153,11 +162,11 @@ class ExactIndex(Index):
     def _drop_expired(self, lo: int) -> None:
         self.segments = [segment for segment in self.segments if segment.stop > lo]
         self._tail = max(self._tail, lo // RUN * RUN)
-        self._filled[0] = max(self._filled.item(), self._tail)
+        self._filled[0] = max(self._filled[0], self._tail)
 
     def _rearrange(self, lo: int, nested: bool) -> None:
         self._drop_expired(lo)
-        hi, fresh = self._filled.item(), []
+        hi, fresh = self._filled[0], []
         settled, longest = hi - _UNMERGED * nested, _MAX_SEALED_VALUES // max(self._columns, 12)
         while hi - _UNSEALED * nested - self._tail >= RUN and hi - lo > 2 * RUN:
             length = max(RUN, min(longest, settled - self._tail) // RUN * RUN)

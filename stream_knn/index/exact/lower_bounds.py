@@ -79,16 +79,15 @@ class Point(NamedTuple):
 
 def bound_by(metric: DistanceParams, columns: Structs[BlockColumn]) -> Array:
     """Make the blocks' columns bound this distance. Returns the blocks' directions."""
-    weight, fill, period = metric.columns[[WEIGHT, TYPICAL, PERIOD]]
-    comparison = metric.columns[COMPARISON]
-    gain = np.where(comparison == DISCRETE, metric.columns[CAP], weight)
-    # A location's three columns must add up to no more than its arc.
-    gain[metric.flat :] /= 3 ** max(0, 1 / metric.power - 0.5)
-    fill[metric.flat :] /= 3 ** (1 / metric.power)
+    given, comparison = metric.columns, metric.columns[COMPARISON]
+    gain, fill = np.minimum(given[WEIGHT], given[CAP]), given[TYPICAL].copy()
+    if metric.flat < len(columns):  # a location's three columns must add up to at most its arc
+        gain[metric.flat :] /= 3 ** max(0, 1 / metric.power - 0.5)
+        fill[metric.flat :] /= 3 ** (1 / metric.power)
     columns["gain"], columns["fill"] = np.minimum(gain, _LARGEST), np.minimum(fill, _LARGEST)
-    columns["period"] = np.where(period < _LARGEST, period, np.inf)
-    is_kept = (comparison == DISCRETE) | ((comparison == CYCLIC) & (period < _LARGEST))
-    columns["comparison"] = np.where(is_kept, comparison, LINEAR)
+    wraps = given[PERIOD] < _LARGEST  # a longer cycle would leave float32's range
+    columns["period"] = np.where(wraps, given[PERIOD], np.inf)
+    columns["comparison"] = np.where(wraps | (comparison == DISCRETE), comparison, LINEAR)
     projection = metric.projection
     directions = np.zeros((len(projection), len(columns)))
     if len(projection) and (np.abs(projection) < _LARGEST).all():

@@ -16,7 +16,7 @@ from stream_knn.index.exact.refine import MAX_CANDIDATES, SearchScratch, Sweep, 
 from stream_knn.index.search_batch import SearchBatch, SearchRequest, is_visible
 from stream_knn.index.topk import LIST_LANES
 from stream_knn.jit.basics import NONE
-from stream_knn.jit.compile import inline, kernel, spliced
+from stream_knn.jit.compile import Plain, inline, kernel, spliced
 from stream_knn.jit.simd import load, repeat, scratch, store
 from stream_knn.structs import Struct, Structs
 from stream_knn.window import WindowColumns
@@ -110,14 +110,16 @@ def _begin_list(searches: SearchBatch, search: int, horizon: int) -> None:
 
 @kernel
 def search_all(
-    samples: WindowColumns,
-    metric: DistanceParams,
-    blocks: Blocks,
-    searches: SearchBatch,
+    window: Plain[WindowColumns],
+    params: Plain[DistanceParams],
+    cache: Plain[Blocks],
+    batch: Plain[SearchBatch],
     ranges: Structs[SearchRequest],
     tasks: Structs[SearchTask],
 ) -> None:
     """Append the newest samples to the blocks, then search each request's part of `ranges`."""
+    samples, searches = WindowColumns(*window), SearchBatch(*batch)
+    metric, blocks = DistanceParams(*params), Blocks(*cache)
     task = tasks[0]
     write_blocks(samples, blocks, task.filled, task.hi, scratch(np.int32, 0))
     task.filled, stretch = task.hi, task.stretch

@@ -36,9 +36,9 @@ class AdaptiveEstimator(Estimator):
         for at, target in enumerate(self.targets):
             if (columns := len(target.class_rates) or 1) not in rooms:
                 rooms[columns] = step.new_scratch(searches, columns)
-            room, model = rooms[columns], self._parts[at].model
+            room, model, out = rooms[columns], self._parts[at].model[:], output.targets[at][:]
             if found := step.predict_and_update(
-                samples, searches, count, target, model, self._distance, room, output.targets[at]
+                samples[:], searches[:], count, target[:], model, self._distance, room[:], out
             ):
                 self._report_drift(samples, room.collapses[:count])
                 drifts += found
@@ -72,7 +72,7 @@ class AdaptiveEstimator(Estimator):
         for parts in self._parts:
             parts.call("rescale", self.context.encoding, scales)
         metric = self._nca.predict(units)
-        self._distance = self._nca.gradient, metric
+        self._distance = self._nca.gradient[:], metric[:]
         return metric
 
     @property
@@ -81,7 +81,7 @@ class AdaptiveEstimator(Estimator):
 
     def horizon(self, size: int) -> int:
         lengths = np.minimum(self.context.searches.horizons, size)
-        return drift.latest_horizon(self._parts[0].states[drift], lengths)
+        return drift.latest_horizon(self._parts[0].state_of(drift), lengths)
 
     def state(self) -> dict[str, Any]:
         return super().state() | {

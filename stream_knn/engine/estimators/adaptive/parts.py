@@ -17,7 +17,7 @@ It has any of these compiled functions, each of which takes its `State` and the 
 It may also have `rescale(state, encoding, scales)` and `drop_class(state)`, in plain Python.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -87,53 +87,57 @@ class TargetModel(NamedTuple):
     """See `save_before`."""
 
 
+_CHECKPOINTED, _PER_CLASS = (
+    [(part, name) for part in PARTS for name in getattr(part, kind, ())]
+    for kind in ("CHECKPOINTED", "PER_CLASS")
+)
+
+
 class Parts:
     """The state of every part, for one target."""
 
     def __init__(self, encoding: FeatureEncoding, columns: int) -> None:
-        self.states = {part: part.new_state(encoding, columns) for part in PARTS}
+        self._arrays = {part: part.new_state(encoding, columns)._asdict() for part in PARTS}
         self._rings, self._checkpoints = Rings.new(), 0
         self.reserve(checkpoints_for(0))
 
-    def _arrays(self, kind: str) -> Iterator[tuple[Any, str, Array]]:
-        for part, state in self.states.items():
-            for name in getattr(part, kind, ()):
-                yield part, name, getattr(state, name)
+    def state_of(self, part: Any) -> Any:
+        return part.State(**self._arrays[part])
 
-    def _change(self, kind: str, change: Callable[[Array], Array]) -> None:
-        for part, name, array in list(self._arrays(kind)):
-            self.states[part] = self.states[part]._replace(**{name: change(array)})
+    def _change(self, which: list[tuple[Any, str]], change: Callable[[Array], Array]) -> None:
+        arrays, rows = self._arrays, self._checkpoints
+        for part, name in which:
+            arrays[part][name] = change(arrays[part][name])
         tables = [
-            each.reshape(len(each), -1).view(np.int64) for *_, each in self._arrays("CHECKPOINTED")
+            arrays[part][name].reshape(rows, -1).view(np.int64) for part, name in _CHECKPOINTED
         ]
-        self.model = TargetModel(
-            tuple(map(tuple, self.states.values())), self._rings, tuple(tables)
-        )
+        states = [tuple(each.values()) for each in arrays.values()]
+        self.model = TargetModel(tuple(states), self._rings, tuple(tables))
 
     def call(self, name: str, *arguments: Any) -> None:
         """Call a plain Python function of each part that has it."""
-        for part, state in self.states.items():
+        for part in PARTS:
             if hasattr(part, name):
-                getattr(part, name)(state, *arguments)
+                getattr(part, name)(self.state_of(part), *arguments)
 
     def reserve(self, checkpoints: int) -> None:
         """New checkpoints hold zeros, so that is what a checkpointed array must begin with."""
         if checkpoints > self._checkpoints:
             self._checkpoints = checkpoints
-            self._change("CHECKPOINTED", lambda each: grown(each, (checkpoints, *each.shape[1:])))
+            self._change(_CHECKPOINTED, lambda each: grown(each, (checkpoints, *each.shape[1:])))
 
     def move_classes(self, former: Array) -> None:
-        self._change("PER_CLASS", lambda each: select_slots(each, former))
+        self._change(_PER_CLASS, lambda each: select_slots(each, former))
 
     def drop_class(self, slot: int) -> None:
-        for *_, array in self._arrays("PER_CLASS"):
-            array[..., slot] = 0.0
+        for part, name in _PER_CLASS:
+            self._arrays[part][name][..., slot] = 0.0
         self.call("drop_class")
 
     def state(self) -> dict[str, Any]:
         parts = {
-            _name(part): {name: array.copy() for name, array in state._asdict().items()}
-            for part, state in self.states.items()
+            _name(part): {name: array.copy() for name, array in arrays.items()}
+            for part, arrays in self._arrays.items()
         }
         return {"checkpoints": self._checkpoints, "rings": self._rings.copy(), "parts": parts}
 
@@ -141,9 +145,9 @@ class Parts:
         """A part or an array that was not saved begins afresh, so adding one needs no migration."""
         self.reserve(saved["checkpoints"])
         assign(self._rings, saved["rings"])
-        for part, state in self.states.items():
+        for part, arrays in self._arrays.items():
             for name, array in saved["parts"].get(_name(part), {}).items():
-                assign(getattr(state, name), array)
+                assign(arrays[name], array)
 
 
 def _name(part: Any) -> str:

@@ -45,7 +45,7 @@ from stream_knn.engine.output import TargetOutput
 from stream_knn.features.distance import DistanceParams
 from stream_knn.index.search_batch import SearchBatch
 from stream_knn.jit.basics import NONE, clamp
-from stream_knn.jit.compile import kernel, spliced
+from stream_knn.jit.compile import Plain, kernel, spliced
 from stream_knn.jit.simd import scratch
 from stream_knn.prediction import PROBABILITIES, VOTES, Answer
 from stream_knn.structs import Structs
@@ -159,19 +159,23 @@ _ANSWER: Final = Answer.dtype
 
 @kernel
 def predict_and_update(
-    samples: WindowColumns,
-    searches: SearchBatch,
+    window: Plain[WindowColumns],
+    batch: Plain[SearchBatch],
     count: int,
-    target: TargetState,
-    model: TargetModel,
-    learned_distance: tuple[DistanceGradient, DistanceParams],
-    room: ForecastScratch,
-    output: TargetOutput,
+    state: Plain[TargetState],
+    parts: Plain[TargetModel],
+    learned_distance: tuple[Plain[DistanceGradient], Plain[DistanceParams]],
+    shared: Plain[ForecastScratch],
+    out: Plain[TargetOutput],
 ) -> int:
     """Handle the first `count` searches in order. Returns the count of `room.collapses`."""
+    samples, searches = WindowColumns(*window), SearchBatch(*batch)
+    target, output = TargetState(*state), TargetOutput(*out)
+    model, room = TargetModel(*parts), ForecastScratch(*shared)
     rule, stats, item = target.rule[0], target.stats[0], room.item[0]
     position, base = rule.position, base_rate.State(*model.states[_BASE_RATE])
-    now, (gradient, metric), collapses = base.summaries[NOW], learned_distance, 0
+    gradient, metric = DistanceGradient(*learned_distance[0]), DistanceParams(*learned_distance[1])
+    now, collapses = base.summaries[NOW], 0
     item.is_class, item.is_first_target = rule.is_class, position == 0
     unpublished = scratch(_ANSWER, 1)[0]
     for search in range(count):
