@@ -27,19 +27,23 @@ from tests.streams import configure, prequential
 
 MOA = ("SAMkNN", "LeveragingBagging", "AdaptiveRandomForestClassifier")
 # Each sets constants of the engine, in a process of its own, before the kernels are compiled.
+ADAPTIVE = "estimators.adaptive"
 ABLATIONS = {
     "whole model": {},
-    "one horizon": {"plan.HORIZONS": ()},
-    "no agile mix": {"adaptive.experts.EAGERNESS": 0.0},
-    "no learned distance": {"adaptive.estimator.MIN_SAMPLES": 2**62},
-    "no trend": {"adaptive.trend.RATE": 0.0, "adaptive.trend.CATEGORY_RATE": 0.0},
-    "blend not fitted": {"adaptive.blend.STIFFNESS": 1e12},
-    "no anchor": {"adaptive.anchor._MAX_PULL": 0.0},
-    "no overruling": {"adaptive.forecast.OVERRULE": 100.0},
-    "lag ignored": {
-        "adaptive.blend.STIFF_LAG": 1e9,
-        "adaptive.forecast.STALE": 1e12,
-        "adaptive.experts.LAGS": 0.0,
+    "one horizon (the whole window)": {"context.HORIZONS": ()},
+    "no exponentially weighted mix": {f"{ADAPTIVE}.experts._EAGERNESS": 0.0},
+    "no learned distance": {f"{ADAPTIVE}.nca._MIN_SAMPLES": 2**62},
+    "no linear model": {
+        f"{ADAPTIVE}.linear._RATE": 0.0,
+        f"{ADAPTIVE}.linear._CATEGORY_RATE": 0.0,
+    },
+    "stacker not fitted": {f"{ADAPTIVE}.stacking._STIFFNESS": 1e12},
+    "no anchor": {f"{ADAPTIVE}.anchor._MAX_PULL": 0.0},
+    "mix never overrules the stacker": {f"{ADAPTIVE}.overrule._DECISIVE_LEAD": 100.0},
+    "label delay ignored": {
+        f"{ADAPTIVE}.stacking._STIFF_LAG": 1e9,
+        f"{ADAPTIVE}.linear._STALE": 1e12,
+        f"{ADAPTIVE}.experts._LAGS": 0.0,
     },
 }
 

@@ -1,9 +1,8 @@
-"""A first run: how two processes share the compiling, what it says, and how it is stopped."""
+"""A first run: what it compiles, what it says, and how it is stopped."""
 
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -12,31 +11,35 @@ import pytest
 from tests.brokers.service import COMMAND, environment
 
 PROGRAM = """
-import numba
-from stream_knn import warm_up
-from stream_knn.engine.learner import window_update as ledger
-from stream_knn.engine.join import rules as pairing
-from stream_knn.engine.estimators.adaptive.step import step_all
-from stream_knn.index.ann.cells import list_scan as cell_scan
-from stream_knn.index.exact.search import scan
+import gc, sys
+import numba, numpy as np
+from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE
+from stream_knn.engine import Engine
+from stream_knn.warm_up import warm_up
+from tests.streams import EVERY_KIND, configure, events, every_kind
 
-def count():
-    kernels = ledger.apply, pairing.pair_all, step_all, scan, cell_scan.read
-    print(*(len(numba.typeof(each).dispatcher.overloads) for each in kernels))
+def loaded():
+    kernels = filter(numba.extending.is_jitted, gc.get_objects())
+    return {(each.__name__, len(each.signatures)) for each in kernels}
 
-needs = warm_up._Needs(adaptive=True, joins=True, cells=True)
-warm_up._load_rest(needs)
-count()
-warm_up._load_search(cells=True)
-count()
-warm_up._rehearse(needs)
-count()
+adaptive, index = sys.argv[1] == "True", sys.argv[2]
+config = configure(EVERY_KIND, {"y": "class", "z": "number"}, adaptive=adaptive, index=index)
+warm_up(lambda: None, config)
+before, rng = loaded(), np.random.default_rng(0)
+roles = rng.choice([QUERY, SAMPLE, OUTCOME, FORGET], 9000, p=[0.3, 0.6, 0.05, 0.05])
+labels, ids = rng.integers(3, size=(2, 9000)), rng.integers(20_000, size=9000)
+engine = Engine(config)
+engine.process(events(config, roles, every_kind(rng, 9000), *labels, ids=ids))
+Engine.from_state(config, engine.state())
+print(len(before) > 0, sorted(loaded() - before))
 """
 
 
-def test_the_shares_do_not_overlap_and_none_is_compiled_again():
-    printed = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True)
-    assert printed.splitlines() == ["0 1 1 0 0", "1 1 1 1 1", "1 1 1 1 1"]
+@pytest.mark.parametrize(("adaptive", "index"), [(True, "exact"), (False, "hnsw")])
+def test_no_event_waits_for_a_kernel_after_the_warm_up(adaptive, index):
+    command = [sys.executable, "-c", PROGRAM, str(adaptive), index]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    assert printed == "True []\n"
 
 
 def first_run(folder, **variables):
@@ -49,15 +52,11 @@ def first_run(folder, **variables):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_a_first_run_that_is_stopped_ends_quietly_and_its_helper_too(number, status, tmp_path):
+def test_a_first_run_that_is_stopped_ends_quietly(number, status, tmp_path):
     with first_run(tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "cache")) as run:
         assert "are kept for later runs" in run.stderr.readline()
-        while not (helpers := run.children()):
-            time.sleep(0.01)
         run.send_signal(number)
         assert (run.stderr.read(), run.wait()) == ("", status)
-    psutil.wait_procs(helpers, timeout=30)
-    assert not list(tmp_path.rglob("scan.scan*"))  # which the helper was there to compile
 
 
 def test_a_run_with_nowhere_to_keep_kernels_says_what_to_set(tmp_path):

@@ -27,7 +27,7 @@ from stream_knn.kafka.tools.topics import create_topics, delete_topics
 from stream_knn.kafka.topology import Topology
 from stream_knn.kafka.worker import Settings, Worker
 
-Answer = dict[str, Any]
+DemoAnswer = dict[str, Any]
 
 BAR_WIDTH: Final = 40
 EXPLAINED_DAYS: Final = (DISRUPTION_DAY - 1, DISRUPTION_DAY + 9)
@@ -85,7 +85,7 @@ async def _tell(
         await sink.deliver({topic: [(each["id"].encode(), encode(each), ()) for each in records]})
 
     on_the_way: list[dict[str, Any]] = []
-    examples: list[tuple[Order, Answer]] = []
+    examples: list[tuple[Order, DemoAnswer]] = []
     for day, orders in enumerate(synthetic_days()):
         now = orders[0].query["time"]
         on_the_way.sort(key=lambda outcome: outcome["label_time"])
@@ -93,7 +93,7 @@ async def _tell(
         on_the_way = on_the_way[len(delivered) :] + [order.outcome for order in orders]
         await publish(config.kafka.topics.outcomes, delivered)
         await publish(config.kafka.topics.queries, [order.query for order in orders])
-        answers: dict[str, Answer] = {}
+        answers: dict[str, DemoAnswer] = {}
         while not all(order.query["id"] in answers for order in orders):
             decoded = [msgspec.msgpack.decode(record.value) for record in await anext(source)]
             answers |= {answer["id"]: answer for answer in decoded}
@@ -112,7 +112,7 @@ def _is_telling(query: dict[str, Any]) -> bool:
     return bool(query["carrier"] == "falcon" and 900 < query["distance_km"] < 1100)
 
 
-def _print_day(console: Console, day: int, scored: list[tuple[Order, Answer]]) -> None:
+def _print_day(console: Console, day: int, scored: list[tuple[Order, DemoAnswer]]) -> None:
     if day == 0:
         console.print(f"day  {'late or on time, predicted right':<{BAR_WIDTH + 6}}flagged  window")
     right = sum(a["targets"]["late"]["value"] == str(o.outcome["late"]) for o, a in scored)
@@ -124,7 +124,7 @@ def _print_day(console: Console, day: int, scored: list[tuple[Order, Answer]]) -
     console.print(f"{day + 1:>3} ", bar, figures, note, soft_wrap=True)
 
 
-def _explain(console: Console, order: Order, answer: Answer) -> None:
+def _explain(console: Console, order: Order, answer: DemoAnswer) -> None:
     query, late, days = order.query, answer["targets"]["late"], answer["targets"]["days"]
     console.print(
         f"\n{query['id']}, day {order.day + 1}: {query['distance_km']} km, "

@@ -18,7 +18,7 @@ from stream_knn.index.exact.index import ExactIndex
 from stream_knn.window import Window
 
 # Exact search is never wrong, so cells must promise to be this much faster.
-_CELLS_MARGIN = 2.5
+CELLS_MARGIN = 2.5
 # Once built, cells are kept until exact search is well under the point of change.
 _KEPT = 0.6
 # Nothing is pruned once neighbors are this share of the typical distance away.
@@ -80,4 +80,4 @@ def _gain(config: Config, samples: int, visited: float) -> float:
     else:
         exact = samples * visited * (width + 4) * 0.00005 * (1 + config.model.projection)
         exact *= 2 if samples * visited * width > _CACHED_VALUES else 1
-    return (3 + exact) / (_CELLS_MARGIN * cells)
+    return (3 + exact) / (CELLS_MARGIN * cells)

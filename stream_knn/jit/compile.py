@@ -31,6 +31,7 @@ def kernel[F: Callable[..., Any]](function: F) -> F:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     # Numba notices only a change to the kernel's own file, not to the files that it draws on.
     digest = source_digest(_PACKAGE, function.__module__.removeprefix("stream_knn.").split(".")[0])
+    digest += "-boundscheck" if numba.config.BOUNDSCHECK else ""
     numba.config.CACHE_DIR = os.path.join(root or os.path.join(home, "stream_knn"), digest)
     try:
         return cast(F, numba.njit(function, cache=True, nogil=True, **_OPTIONS))
@@ -46,7 +47,7 @@ def is_cached(compiled: Any) -> bool:
 
 
 def helper[F: Callable[..., Any]](function: F) -> F:
-    """Compile a function that only kernels call."""
+    """Compile a function that only kernels call. Python cannot."""
     return cast(F, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
 
 

@@ -19,7 +19,6 @@ from typing import Any, BinaryIO, Final
 
 import msgpack
 import numpy as np
-from numpy.lib.format import descr_to_dtype
 from xxhash import xxh3_128
 
 from stream_knn.arrays import Array
@@ -124,9 +123,14 @@ def _describe(dtype: np.dtype[Any]) -> str | bytes:
 
 @functools.cache
 def _described(description: str | bytes) -> np.dtype[Any]:
-    if isinstance(description, str):
-        return np.dtype(description)
-    return descr_to_dtype(msgpack.unpackb(description, use_list=False))
+    return _dtype(msgpack.unpackb(description) if isinstance(description, bytes) else description)
+
+
+def _dtype(descr: str | list[Any]) -> np.dtype[Any]:
+    """MessagePack has turned the tuples that NumPy needs into lists."""
+    if isinstance(descr, str):
+        return np.dtype(descr)
+    return np.dtype([(name, _dtype(kind), *map(tuple, shape)) for name, kind, *shape in descr])
 
 
 def _read_array(file: BinaryIO, layout: bytes) -> Array:

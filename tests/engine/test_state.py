@@ -67,7 +67,7 @@ def test_state_holds_nothing_of_a_forgotten_item(index):
         yield ids[row].encode()
         yield points[row, :4].astype("f4").tobytes()
         yield points[row, 0].tobytes()
-        for graph in getattr(engine._blank.index, "_generations", ()):
+        for graph in getattr(engine.index, "generations", ()):
             yield (points[row, :4].astype("f4") - graph.embedding.center[:4]).astype("f4").tobytes()
 
     def found():

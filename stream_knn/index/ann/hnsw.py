@@ -22,7 +22,7 @@ PARALLEL_SEARCHES = 16
 
 # hnswlib does not save the generator that gives nodes their levels. In GCC's C++ library it is
 # multiplicative, and steps twice a node, so a seed can take it up where it left off.
-_MULTIPLIER, _MODULUS = 16807, 2**31 - 1
+LEVEL_MULTIPLIER, _MODULUS = 16807, 2**31 - 1
 
 # Points are grouped around this many of themselves, by their first few components.
 _PIVOTS = 48
@@ -95,7 +95,7 @@ class HnswBackend:
     @classmethod
     def restore(cls, state: dict[str, Any]) -> Self:
         graph = cls.__new__(cls)
-        seed = pow(_MULTIPLIER, 2 * state["cur_element_count"], _MODULUS)
+        seed = pow(LEVEL_MULTIPLIER, 2 * state["cur_element_count"], _MODULUS)
         graph._index = hnswlib.Index(state | {"seed": seed})
         graph.count = graph._index.element_count
         return graph

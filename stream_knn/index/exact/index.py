@@ -61,7 +61,7 @@ class ExactIndex(Index):
     name = "exact"
 
     def __init__(self, window: Window, sealing: bool = True) -> None:
-        self._window = window
+        self.window = window
         self._columns = window.samples.scalars.shape[1]
         self._has_vectors = window.samples.vectors.shape[1] > 0
         self._sealing = self._may_seal = sealing
@@ -77,7 +77,7 @@ class ExactIndex(Index):
         self._reset(BlockColumn.new(self._columns), np.zeros((0, self._columns)))
 
     def _reset(self, columns: Structs[BlockColumn], directions: Array) -> None:
-        self._filled[0] = self._tail = self._room = self._window.lo // RUN * RUN
+        self._filled[0] = self._tail = self._room = self.window.lo // RUN * RUN
         self._blocks = Blocks.empty(columns, directions, self._tail)
         self.segments: list[_SealedSegment] = []
 
@@ -107,7 +107,7 @@ class ExactIndex(Index):
         self, searches: SearchBatch, ranges: Structs[SearchRequest], count: int, afresh: bool
     ) -> None:
         """Search a range for each of the first `count` searches; see `SearchTask`."""
-        self._hi[0] = hi = self._window.hi
+        self._hi[0] = hi = self.window.hi
         if hi > self._room:
             self._drop_expired(int(searches.requests["oldest"][0]))
             first = self.segments[0].start if self.segments else self._tail
@@ -121,7 +121,7 @@ class ExactIndex(Index):
         self._end[0], self._end_horizon[0] = 0 if in_parts else count, len(searches.horizons)
         self._afresh[0] = afresh
         search_all(
-            self._window.samples[:],
+            self.window.samples[:],
             self.metric[:],
             self._blocks[:],
             searches[:],
@@ -140,7 +140,7 @@ class ExactIndex(Index):
         task["first"], task["end"] = first, end
         for tile in tiles(searches, ranges, task) if self._is_flat else [ranges]:
             search_all(
-                self._window.samples[:], self.metric[:], self._blocks[:], searches[:], tile, task
+                self.window.samples[:], self.metric[:], self._blocks[:], searches[:], tile, task
             )
         self._task["stretch"] = task["stretch"]
 
@@ -157,7 +157,7 @@ class ExactIndex(Index):
             return 0.0
         width: int = self._columns + searches.vectors.shape[1]
         lists = len(ranges) * len(searches.horizons)
-        return lists * searches.k * width * math.sqrt(self._window.live)
+        return lists * searches.k * width * math.sqrt(self.window.live)
 
     def _drop_expired(self, lo: int) -> None:
         self.segments = [segment for segment in self.segments if segment.stop > lo]
@@ -187,4 +187,4 @@ class ExactIndex(Index):
                 fresh = [each for each in fresh if each.start >= merged.stop] + [merged]
                 break
         for segment in fresh:
-            seal(self._window.samples, self._blocks, segment.start, segment.stop)
+            seal(self.window.samples, self._blocks, segment.start, segment.stop)

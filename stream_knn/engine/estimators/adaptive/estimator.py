@@ -10,7 +10,7 @@ from stream_knn.engine.context import EngineContext
 from stream_knn.engine.estimators.adaptive import drift, step
 from stream_knn.engine.estimators.adaptive.checkpoints import checkpoints_for
 from stream_knn.engine.estimators.adaptive.nca import OnlineNCA
-from stream_knn.engine.estimators.adaptive.parts import Parts
+from stream_knn.engine.estimators.adaptive.parts import TargetParts
 from stream_knn.engine.estimators.base import Estimator
 from stream_knn.engine.output import OutputBuffers
 from stream_knn.engine.stats import DriftEvent
@@ -29,7 +29,7 @@ class AdaptiveEstimator(Estimator):
 
     def _begin_parts(self) -> None:
         columns = [max(len(each.class_rates), 1) for each in self.targets]
-        self._parts = [Parts(self.context.encoding, each) for each in columns]
+        self._parts = [TargetParts(self.context.encoding, each) for each in columns]
 
     def predict_and_update(self, samples: WindowColumns, count: int, output: OutputBuffers) -> int:
         searches, rooms, drifts = self.context.searches, self.context.forecast_scratch, 0

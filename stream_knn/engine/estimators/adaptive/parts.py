@@ -79,7 +79,7 @@ retract_all, restart_all = _each_part("retract"), _each_part("restart")
 
 
 class TargetModel(NamedTuple):
-    """What kernels see of `Parts`."""
+    """What kernels see of `TargetParts`."""
 
     states: PartStates
     rings: Structs[Rings]
@@ -93,7 +93,7 @@ _CHECKPOINTED, _PER_CLASS = (
 )
 
 
-class Parts:
+class TargetParts:
     """The state of every part, for one target."""
 
     def __init__(self, encoding: FeatureEncoding, columns: int) -> None:

@@ -1,7 +1,7 @@
 """State saved by each released format version still opens, whole.
 
-`python -m tests.test_released_state` writes the fixtures for the current version, from synthetic
-data. A released fixture is never written again.
+`python -m tests.state.test_released_state` writes the fixtures for the current version, from
+synthetic data. A released fixture is never written again.
 """
 
 import gzip
@@ -17,7 +17,7 @@ from stream_knn import Model
 from stream_knn.engine.learner import learner
 from stream_knn.state.snapshot import VERSION
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 START = 1_700_000_000
 CONFIG = {
     "features": {"km": "number", "carrier": "category"},

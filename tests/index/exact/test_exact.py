@@ -5,7 +5,6 @@ import pytest
 
 from stream_knn.batch import category_code
 from stream_knn.engine import Engine
-from stream_knn.index.exact import tiling
 from tests.streams import EVERY_KIND, ask, configure, every_kind, prequential, queries, samples
 
 
@@ -55,12 +54,12 @@ def test_segments_change_nothing_even_with_missing_values(metric):
     fresh = Engine.from_state(config, busy.state())
     asked = queries(config, points[rng.choice(len(points), 120)])
     assert busy.process(asked).to_list() == fresh.process(asked).to_list()
-    assert busy._blank.index._sealed
-    assert not fresh._blank.index._sealed
+    assert busy.index.segments
+    assert not fresh.index.segments
 
 
 @pytest.mark.parametrize("adaptive", [False, True])
-def test_long_vectors_are_read_in_slabs_with_the_same_result(adaptive, monkeypatch):
+def test_long_vectors_are_read_in_tiles_with_the_same_result(adaptive):
     features = {"v": {"kind": "vector", "size": 200}}
     config = configure(features, window=3000, adaptive=adaptive, scale="none", index="exact")
     points = np.random.default_rng(4).integers(2, size=(4000, 200)).astype(float)
@@ -70,8 +69,9 @@ def test_long_vectors_are_read_in_slabs_with_the_same_result(adaptive, monkeypat
         held = np.arange(max(row - 3000, 0), row)[::-1]
         nearest = held[np.argsort(np.abs(points[held] - points[row]).sum(axis=1), kind="stable")]
         assert got[row].neighbors.ids == list(map(str, nearest[: config.model.listed]))
-    monkeypatch.setattr(tiling, "_MIN_PROBES", 10**9)
-    assert Engine(config).process(stream).to_list() == got
+    engine = Engine(config)  # too few searches at a time to be worth tiling
+    parts = (stream.take(slice(at, at + 4)) for at in range(0, len(stream), 4))
+    assert [each for part in parts for each in engine.process(part).to_list()] == got
 
 
 def test_a_large_window_of_ties_gives_the_newest():

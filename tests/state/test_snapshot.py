@@ -19,6 +19,8 @@ from stream_knn.state.snapshot import (
 def test_a_tree_comes_back_as_it_was(tmp_path):
     grid = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
     arrays = [grid, grid.T, grid[:, ::2, 0], np.empty((0, 3)), np.array(7), np.array([True, False])]
+    nested = [("id", "i8"), ("band", [("low", "f8"), ("ring", "f4", (2, 3))])]
+    arrays += [np.ones(3, nested), np.ones(0, nested)]
     plain = {"text": "é\0", "bytes": b"\xff", "none": None, "big": 2**64 - 1, 3: [1.5, True]}
     write_snapshot(tmp_path / "s", {"arrays": arrays, "plain": plain, "scalar": np.int32(4)})
 

@@ -7,8 +7,7 @@ import pytest
 from stream_knn.batch import FORGET, QUERY, SAMPLE
 from stream_knn.engine import Engine
 from stream_knn.index.exact.index import ExactIndex
-from stream_knn.index.search_batch import FROM, OWN, TICK, UNTIL, distance_to
-from stream_knn.window import DIED
+from stream_knn.index.search_batch import distance_to
 from tests.streams import EVERY_KIND, configure, events, every_kind
 
 ROWS, WINDOW = 14_000, 9000
@@ -16,18 +15,18 @@ SHORT = {name: kind for name, kind in EVERY_KIND.items() if name != "long"}
 
 
 @numba.njit
-def measure_all(rows, geometry, probes, probe, seqs):
-    return np.array([distance_to(rows, geometry, probes, probe, seq) for seq in seqs])
+def measure_all(samples, metric, searches, at, seqs):
+    return np.array([distance_to(samples, metric, searches, at, seq) for seq in seqs])
 
 
-def check(index, probes, probe):
-    rows, plan, k = index._window.rows, probes.plan[probe], probes.k
-    seqs = np.arange(plan[FROM], plan[UNTIL])
-    seqs = seqs[(seqs != plan[OWN]) & (rows.stamps[seqs - rows.base, DIED] > plan[TICK])]
-    distances = measure_all(rows, index._geometry, probes, probe, seqs)
-    ranked = seqs[np.lexsort((-seqs, distances))]
-    for horizon, found in zip(probes.horizons, probes.seqs[probe], strict=True):
-        true = ranked[ranked >= plan[UNTIL] - horizon][:k].tolist()
+def check(index, searches, at):
+    samples, request, k = index.window.samples, searches.requests[at], searches.k
+    seqs = np.arange(request["start"], request["stop"])
+    is_alive = samples.headers["died_at"][seqs - samples.base] > request["version"]
+    seqs = seqs[(seqs != request["exclude_seq"]) & is_alive]
+    ranked = seqs[np.lexsort((-seqs, measure_all(samples, index.metric, searches, at, seqs)))]
+    for horizon, found in zip(searches.horizons, searches.seqs[at], strict=True):
+        true = ranked[ranked >= request["stop"] - horizon][:k].tolist()
         assert found[:k].tolist() == true + [-1] * (k - len(true))
 
 
@@ -84,11 +83,11 @@ CASES = {
 def test_nothing_nearer_is_passed_over(features, make, model, monkeypatch):
     search, rng, checked = ExactIndex.search, np.random.default_rng(0), []
 
-    def search_and_check(index, probes, count):
-        search(index, probes, count)
-        for probe in np.flatnonzero(rng.random(count) < 0.02):
-            check(index, probes, probe)
-            checked.append(len(index._sealed))
+    def search_and_check(index, searches, count):
+        search(index, searches, count)
+        for at in np.flatnonzero(rng.random(count) < 0.02):
+            check(index, searches, at)
+            checked.append(len(index.segments))
 
     monkeypatch.setattr(ExactIndex, "search", search_and_check)
     config, points = configure(features, window=WINDOW, index="exact", **model), make(rng)

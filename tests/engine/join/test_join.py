@@ -5,7 +5,7 @@ import pytest
 
 from stream_knn.batch import ASK, FORGET, OUTCOME, QUERY, SAMPLE, Batch
 from stream_knn.engine import Engine
-from tests.engine.reference import Reference
+from tests.engine.join.reference import Reference
 from tests.streams import configure, events, in_pieces, queries
 
 DAY = 86400.0

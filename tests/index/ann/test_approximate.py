@@ -79,7 +79,7 @@ def test_recall_holds_at_every_step_of_ten_turnovers(features, make, metric, kin
         if stop % WINDOW == 0:
             sizes.append(len(state_bytes(engine)))
     assert engine.stats().index == kind
-    graphs = engine._blank.index._generations
+    graphs = engine.index.generations
     assert 2 <= len(graphs) <= 3
     assert graphs[-1].stop - graphs[0].start >= WINDOW - 512
     assert max(sizes[6:]) < 1.3 * max(sizes[1:6])
@@ -101,13 +101,13 @@ def test_cells_hold_recall_through_a_shift_to_near_copies(centers, noise):
         tenths = [[np.sort(np.linalg.norm(held - each, axis=1))[9]] for each in asked]
         got = engine.process(queries(config, asked)).distances
         assert (got <= np.array(tenths) * (1 + 1e-5)).mean() >= 0.99, stop
-        assert (engine.stats().index, engine._blank.index.breadth) == ("cells", MIN_BREADTH)
+        assert (engine.stats().index, engine.index.breadth) == ("cells", MIN_BREADTH)
 
 
 @pytest.mark.parametrize("is_known", [True, False])
 def test_an_open_graph_goes_on_after_a_restart_as_it_would_have(is_known, monkeypatch):
     """It is saved where hnswlib's random generator is the known one, and otherwise built again."""
-    monkeypatch.setattr(hnsw, "_MULTIPLIER", hnsw._MULTIPLIER if is_known else 3)
+    monkeypatch.setattr(hnsw, "LEVEL_MULTIPLIER", hnsw.LEVEL_MULTIPLIER if is_known else 3)
     monkeypatch.setattr(
         hnsw.HnswBackend, "resumes", staticmethod(hnsw.HnswBackend.resumes.__wrapped__)
     )
@@ -117,13 +117,13 @@ def test_an_open_graph_goes_on_after_a_restart_as_it_would_have(is_known, monkey
     engine = Engine(config)
     engine.process(samples(config, points[:1500], np.zeros(1500), prefix="old"))
     state = engine.state()
-    (saved,) = state["learners"][0]["graphs"]["generations"]
+    (saved,) = state["learners"][0]["index"]["generations"]
     assert ("nodes" in saved) == hnsw.HnswBackend.resumes()
     assert hnsw.HnswBackend.resumes() == is_known or sys.platform != "linux"
     links = []
     for each in (engine, Engine.from_state(config, state)):
         each.process(samples(config, points[1500:], np.zeros(2000)))
-        nodes = each._blank.index._generations[0].nodes.state()
+        nodes = each.index.generations[0].nodes.state()
         links.append([nodes[part].tobytes() for part in ("element_levels", "data_level0")])
     assert links[0] == links[1]
 
@@ -154,8 +154,10 @@ def test_audits_widen_a_search_that_falls_short(kind, monkeypatch):
     engine.process(learned)
     exact.process(learned)
     hits = engine.process(asked).distances <= exact.process(asked).distances[:, -1:] * (1 + 1e-6)
-    assert engine._blank.index.breadth > 2 * MIN_BREADTH
-    assert hits[:500].mean() >= 0.95
+    assert engine.index.breadth > 4 * MIN_BREADTH
+    # A graph misses more until the audits have widened its search, as the manual says.
+    assert hits[:500].mean() >= {"hnsw": 0.95, "cells": 0.98}[kind]
+    assert hits.mean() >= 0.99
     assert hits[-1500:].mean() >= 0.99
     assert engine.stats().recall == pytest.approx(hits.mean(), abs=0.02)
 
@@ -172,8 +174,7 @@ def test_a_graph_that_cannot_reach_enough_nodes_is_scanned_instead():
     config = configure(1, window=5000, adaptive=False, scale="none", k=2, index="hnsw")
     engine = Engine(config)
     engine.process(samples(config, np.arange(3000), np.zeros(3000)))
-    nodes = engine._blank.index._generations[0].nodes
-    for node in range(3, nodes.count):
-        nodes._index.mark_deleted(node)
+    nodes = engine.index.generations[0].nodes
+    nodes.mask(np.arange(3, nodes.count))
     got = engine.process(queries(config, [10.2, 2000.2]))
     assert got.neighbor_ids.tolist() == [["10", "11"], ["2000", "2001"]]
