@@ -8,7 +8,7 @@ demo: .venv/demo.installed
 	$(BIN)/stream-knn demo
 
 test: .venv/dev.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check

@@ -1,5 +1,7 @@
 """Saved state: what a changed config keeps, and what forgetting removes."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,8 @@ from stream_knn.batch import FORGET, OUTCOME, QUERY
 from stream_knn.engine import Engine
 from stream_knn.errors import ConfigError
 from tests.streams import EVERY_KIND, configure, events, every_kind, queries, samples, state_bytes
+
+NUMPY_ARRAYS = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
 
 TARGETS = {"y": "class", "n": "number"}
 VECTOR = {"v": {"kind": "vector", "size": 40}}
@@ -87,13 +91,18 @@ def test_state_stays_the_same_size_when_ids_and_categories_never_repeat():
     config = configure(
         {"a": "category", "b": "number"}, window=2000, join={"size": 1000}, adaptive=False
     )
-    engine, sizes = Engine(config), []
+    Engine(config).process(samples(config, np.ones((9, 2)), np.ones(9)))  # loads the kernels
+    tracemalloc.start()
+    engine, saved, held = Engine(config), [], []
     for start in range(0, 100_000, 10_000):
         rows = np.arange(start, start + 10_000)
         engine.process(queries(config, np.c_[rows, rows % 7], ids=rows))
         engine.process(samples(config, np.c_[rows, rows % 7], rows % 2, ids=rows))
-        sizes.append(len(state_bytes(engine)) + engine._blank._books.table.nbytes)
-    assert sizes[-1] < 1.02 * sizes[1]
+        saved.append(len(state_bytes(engine)))
+        arrays = tracemalloc.take_snapshot().filter_traces([NUMPY_ARRAYS])
+        held.append(sum(each.size for each in arrays.traces))
+    tracemalloc.stop()
+    assert saved[-1] < 1.02 * saved[1] and held[-1] < 1.02 * held[1]
 
 
 @pytest.mark.parametrize("settings", [{}, {"adaptive": False, "index": "hnsw"}])

@@ -21,8 +21,12 @@ BUILD_BREADTH = 128
 PARALLEL_SEARCHES = 16
 
 # hnswlib does not save the generator that gives nodes their levels. In GCC's C++ library it is
-# multiplicative, and steps twice a node, so a seed can take it up where it left off.
-LEVEL_MULTIPLIER, _MODULUS = 16807, 2**31 - 1
+# MINSTD, which is multiplicative, so a seed can take it up where it left off. A level takes two of
+# its steps. From GCC 16 on, about one pair of steps in 512 is over a limit and is drawn again.
+_MULTIPLIER, _MODULUS = 16807, 2**31 - 1
+_PAIR_LIMITS = (math.inf, 511 * 2**53)
+# Enough nodes for several pairs to be drawn again, and enough levels after them to compare.
+_TRIAL_NODES, _COMPARED_LEVELS = 4096, 64
 
 # Points are grouped around this many of themselves, by their first few components.
 _PIVOTS = 48
@@ -42,6 +46,33 @@ def _by_locality(points: Array) -> Array:
     return np.lexsort((first, pivots[first].sum(axis=1)))
 
 
+def _seed_after(nodes: int, limit: float) -> int:
+    """The state of the generator of levels, once it has served this many nodes."""
+    state = 1
+    while nodes:
+        first = state * _MULTIPLIER % _MODULUS
+        state = first * _MULTIPLIER % _MODULUS
+        nodes -= first - 1 + (state - 1) * (_MODULUS - 1) < limit
+    return state
+
+
+@functools.cache
+def pair_limit() -> float | None:
+    """Find by trial how this build of hnswlib draws levels. None if it is in neither known way."""
+
+    def last_levels(seed: int, nodes: int) -> list[int]:
+        index = hnswlib.Index("l2", 1)
+        index.init_index(nodes, 2, 2, random_seed=seed)  # two links make the levels vary most
+        index.add_items(np.arange(nodes, dtype=np.float32)[:, None], num_threads=1)
+        return list(index.__getstate__()[0]["element_levels"][-_COMPARED_LEVELS:])
+
+    true = last_levels(1, _TRIAL_NODES + _COMPARED_LEVELS)
+    for limit in _PAIR_LIMITS:
+        if last_levels(_seed_after(_TRIAL_NODES, limit), _COMPARED_LEVELS) == true:
+            return limit
+    return None
+
+
 class HnswBackend:
     def __init__(self, size: int, capacity: int) -> None:
         self.count = 0
@@ -50,14 +81,8 @@ class HnswBackend:
         self._index.set_ef(1)  # a search is then as broad as the number of results asked for
 
     @staticmethod
-    @functools.cache
     def resumes() -> bool:
-        whole, points = HnswBackend(1, 256), np.arange(256, dtype=np.float32)[:, None]
-        whole.add(points[:99])
-        resumed = HnswBackend.restore(whole.state())
-        for graph in (whole, resumed):
-            graph.add(points[99:])
-        return np.array_equal(whole.state()["element_levels"], resumed.state()["element_levels"])
+        return pair_limit() is not None
 
     def add(self, points: Array) -> None:
         self._index.add_items(points, self.count + np.arange(len(points)), num_threads=1)
@@ -95,7 +120,7 @@ class HnswBackend:
     @classmethod
     def restore(cls, state: dict[str, Any]) -> Self:
         graph = cls.__new__(cls)
-        seed = pow(LEVEL_MULTIPLIER, 2 * state["cur_element_count"], _MODULUS)
+        seed = _seed_after(state["cur_element_count"], pair_limit() or math.inf)
         graph._index = hnswlib.Index(state | {"seed": seed})
         graph.count = graph._index.element_count
         return graph

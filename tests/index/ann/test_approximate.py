@@ -107,10 +107,8 @@ def test_cells_hold_recall_through_a_shift_to_near_copies(centers, noise):
 @pytest.mark.parametrize("is_known", [True, False])
 def test_an_open_graph_goes_on_after_a_restart_as_it_would_have(is_known, monkeypatch):
     """It is saved where hnswlib's random generator is the known one, and otherwise built again."""
-    monkeypatch.setattr(hnsw, "LEVEL_MULTIPLIER", hnsw.LEVEL_MULTIPLIER if is_known else 3)
-    monkeypatch.setattr(
-        hnsw.HnswBackend, "resumes", staticmethod(hnsw.HnswBackend.resumes.__wrapped__)
-    )
+    if not is_known:
+        monkeypatch.setattr(hnsw, "pair_limit", lambda: None)
     config = configure(VECTOR, window=8000, adaptive=False, scale="none", index="hnsw")
     points = np.random.default_rng(3).normal(size=(3500, 48))
     points[2000:2100] = points[:100]

@@ -44,7 +44,7 @@ def draw_forecast(rng, columns, point=(0.0, 0.0), **item):
 
 @functools.cache
 def callable_from_python(function):
-    return numba.njit(lambda *arguments: function(*arguments))
+    return numba.njit(function.py_func, error_model="numpy")
 
 
 def run(function, *arguments):
