@@ -12,6 +12,13 @@ import pytest
 CHOICE = os.environ.get("STREAM_KNN_TEST_BROKER")
 
 
+def pytest_xdist_setupnodes():
+    """Compile the kernels once, or each process of a parallel run would."""
+    from stream_knn.warm_up import warm_up
+
+    warm_up(lambda: None)
+
+
 @pytest.fixture(scope="session")
 def start_kafka(tmp_path_factory):
     """Starts a node of Apache Kafka, or skips the test with the reason."""

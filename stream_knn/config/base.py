@@ -1,5 +1,6 @@
 """What every section of the config shares."""
 
+import functools
 import re
 from typing import Annotated, Literal
 
@@ -10,6 +11,9 @@ SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0, "w": 6048
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e300)]
 Share = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 Name = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+_fields_of = functools.cache(msgspec.structs.fields)  # it evaluates every annotation
 
 
 class Section(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -26,7 +30,7 @@ class ColumnSettings(Section, kw_only=True):
     invalid: Literal["error", "missing"] = "error"
 
     def _check_keys(self, kind: str, needs: tuple[str, ...], takes: tuple[str, ...]) -> None:
-        for info in msgspec.structs.fields(self):
+        for info in _fields_of(type(self)):
             key, given = info.encode_name, getattr(self, info.name) != info.default
             if key in needs and not given:
                 raise ValueError(f'kind = "{kind}" needs `{key}`')

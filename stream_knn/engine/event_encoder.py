@@ -48,6 +48,7 @@ class EventEncoder:
         )
         self.events = Events.allocate(size, context.encoding, len(context.targets))
         self._models, self._labels = self.events.headers["model"], list(self.events.labels.T)
+        self._models[...] = 0  # without keys it is never written, yet the join saves it
         self._id_hashes, self._codes = np.empty(size, np.int64), np.empty(size)
         # Packing takes in Python's numbers several times faster than NumPy does.
         self._pack_hashes = partial(struct.Struct(f"{size}Q").pack_into, self._id_hashes.data, 0)

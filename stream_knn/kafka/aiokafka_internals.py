@@ -2,8 +2,7 @@
 
 The worker fetches for itself because `AIOKafkaConsumer.getmany` cannot bound memory. With any
 settings, that keeps a whole decompressed batch for each partition, and producers choose the size of
-a batch. On zstd batches of 200 MB in six partitions, a worker peaked at 1,487 MB with `getmany` and
-377 MB without. Speed alone would be no reason: with `getmany`, the default model was 10% slower.
+a batch. docs/benchmarks.md has the measurements.
 """
 
 from collections import defaultdict

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from stream_knn.batch import FORGET, OUTCOME, QUERY
+from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE
 from stream_knn.engine import Engine
 from stream_knn.errors import ConfigError
 from tests.streams import EVERY_KIND, configure, events, every_kind, queries, samples, state_bytes
@@ -115,3 +115,24 @@ def test_endless_corrections_push_out_no_other_sample(settings):
     assert got.neighbor_ids[:, 0].tolist() == list(map(str, range(1000)))
     assert got.targets["n"].neighbor_labels[500, 0] == 8999
     assert len(engine.state()["learners"][0]["window"]["ids"]) < 2100
+
+
+@pytest.mark.parametrize("settings", [{}, {"adaptive": False, "index": "hnsw"}])
+def test_no_uninitialized_memory_is_saved(settings, monkeypatch):
+    """It could hold anything that the process has freed, such as a forgotten sample."""
+    config = configure(EVERY_KIND, {"y": "class", "n": "number"}, join={}, **settings)
+    rng, empty, poison = np.random.default_rng(0), np.empty, b"\xa5"
+    roles = rng.choice([QUERY, SAMPLE, OUTCOME, FORGET], 3000, p=[0.3, 0.5, 0.15, 0.05])
+    labels, ids = rng.integers(3, size=(2, 3000)), rng.integers(5000, size=3000)
+    batch = events(config, roles, every_kind(rng, 3000), *labels, ids=ids)
+    Engine(config).process(batch)  # Numba compiles against the real `np.empty`
+
+    def poisoned(*arguments, **options):
+        if not (array := empty(*arguments, **options)).dtype.hasobject:
+            array.reshape(-1).view(np.uint8)[:] = ord(poison)
+        return array
+
+    monkeypatch.setattr(np, "empty", poisoned)
+    engine = Engine(config)
+    engine.process(batch)
+    assert poison * 8 not in state_bytes(engine)

@@ -27,14 +27,21 @@ ROWS = WINDOW * (TURNOVERS + 1)
 VECTOR = {"v": {"kind": "vector", "size": 48}}
 
 
-@pytest.fixture(params=["hnsw", "cells"])
-def kind(request, monkeypatch):
+KINDS = ("hnsw", "cells")
+
+
+def stand_in(kind, monkeypatch):
     """Only `auto` chooses cells, so for these small windows they stand in wherever HNSW is set."""
 
     def choose(config, *_):
-        return request.param if config.model.index == "hnsw" else "exact"
+        return kind if config.model.index == "hnsw" else "exact"
 
     monkeypatch.setattr(learner, "choose_index", choose)
+
+
+@pytest.fixture(params=KINDS)
+def kind(request, monkeypatch):
+    stand_in(request.param, monkeypatch)
     return request.param
 
 
@@ -61,28 +68,35 @@ def two_categories(rng, rows):
     ],
     ids=["clusters", "cosine", "duplicates", "categories", "every kind"],
 )
-def test_recall_holds_at_every_step_of_ten_turnovers(features, make, metric, kind):
+def test_recall_holds_at_every_step_of_ten_turnovers(features, make, metric, monkeypatch):
     points = make(np.random.default_rng(0), ROWS + 200)
     config, exact_config = (
         configure(features, window=WINDOW, adaptive=False, k=10, metric=metric, index=index)
         for index in ("hnsw", "exact")
     )
-    engine, exact, sizes = Engine(config), Engine(exact_config), []
+    exact, engines, sizes = Engine(exact_config), {}, {kind: [] for kind in KINDS}
     for stop in range(STEP, ROWS + 1, STEP):
         ids = range(stop - STEP, stop)
         learned = samples(config, points[stop - STEP : stop], np.zeros(STEP), ids=ids)
         asked = queries(config, points[stop : stop + 200])
-        got, true = [[each.process(learned), each.process(asked)][1] for each in (engine, exact)]
-        assert (got.distances <= true.distances[:, -1:] * (1 + 1e-6)).mean() >= 0.99, stop
-        assert got.neighbor_ids.astype(int).min() >= stop - WINDOW
-        assert all(len(set(each)) == 10 for each in got.neighbor_ids)
-        if stop % WINDOW == 0:
-            sizes.append(len(state_bytes(engine)))
-    assert engine.stats().index == kind
-    graphs = engine.index.generations
-    assert 2 <= len(graphs) <= 3
-    assert graphs[-1].stop - graphs[0].start >= WINDOW - 512
-    assert max(sizes[6:]) < 1.3 * max(sizes[1:6])
+        exact.process(learned)
+        furthest = exact.process(asked).distances[:, -1:] * (1 + 1e-6)
+        for kind in KINDS:
+            stand_in(kind, monkeypatch)
+            engine = engines[kind] = engines.get(kind) or Engine(config)
+            engine.process(learned)
+            got = engine.process(asked)
+            assert (got.distances <= furthest).mean() >= 0.99, (kind, stop)
+            assert got.neighbor_ids.astype(int).min() >= stop - WINDOW
+            assert all(len(set(each)) == 10 for each in got.neighbor_ids)
+            if stop % WINDOW == 0:
+                sizes[kind].append(len(state_bytes(engine)))
+    for kind, engine in engines.items():
+        assert engine.stats().index == kind
+        graphs = engine.index.generations
+        assert 2 <= len(graphs) <= 3
+        assert graphs[-1].stop - graphs[0].start >= WINDOW - 512
+        assert max(sizes[kind][6:]) < 1.3 * max(sizes[kind][1:6])
 
 
 @pytest.mark.parametrize(("centers", "noise"), [(10, 0.003), (1, 0.003), (10, 0.03), (60, 1e-5)])

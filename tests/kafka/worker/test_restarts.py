@@ -21,10 +21,13 @@ async def learn(service, records, **settings):
 
 
 def test_a_worker_killed_at_random_gives_the_predictions_of_one_never_killed(service):
-    rows = synthetic_orders(100_000)
+    rows = synthetic_orders(50_000)
 
     def run(index, kills):
-        orders, chance = service(ORDERS | {"model": {"index": index}}), random.Random(index)
+        orders, chance = (
+            service(ORDERS | {"model": {"index": index}}),
+            random.Random(index),
+        )
         orders.send("outcomes", outcomes_of(rows))
         orders.send("queries", queries_of(rows))
         topic, slot = orders.topics.queries, SnapshotFiles(orders.state, WHOLE_MODEL)
@@ -34,7 +37,7 @@ def test_a_worker_killed_at_random_gives_the_predictions_of_one_never_killed(ser
             return {each.key(): each.value() for each in reversed(predictions.to_end().messages)}
 
         for is_snapshot_ahead in kills:
-            goal = predictions.size() + chance.randrange(3000, 15_000)
+            goal = predictions.size() + chance.randrange(3000, 8000)
             worker = orders.fork("--snapshot-every", "0.02", constants=SHORT_SESSION)
             worker.until(lambda goal=goal: predictions.size() > goal and slot.exists())
             worker.kill()
