@@ -16,7 +16,7 @@ from stream_knn.index.auto import may_approximate
 from stream_knn.jit.compile import is_cached
 from stream_knn.jit.hashmap import put_all
 
-COMPILING = "compiling kernels, for about 20 seconds; " + (
+COMPILING = "compiling kernels, for about half a minute; " + (
     "they are kept for later runs"
     if is_cached(put_all)
     else "they cannot be kept for later runs until NUMBA_CACHE_DIR names a writable folder"

@@ -59,11 +59,14 @@ def command(*arguments, cwd=None, **variables):
     )
 
 
+# Built once, since that loads every trusted certificate.
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
 def fetch(port, path):
     """The status and text of a page; the status is None while nothing listens."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(f"http://127.0.0.1:{port}{path}", timeout=10) as page:
+        with _DIRECT.open(f"http://127.0.0.1:{port}{path}", timeout=10) as page:
             return page.status, page.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
