@@ -39,7 +39,7 @@ class Transit(NamedTuple):
 
     timestamps: Array
     """float64 [n]: when each row of the batch was written, in seconds; NaN if unknown."""
-    watermark: float
+    watermark_limit: float
     """Outcomes from this time on may exist that cannot be read yet; infinite if none can."""
     awaited_ids: Array
     """int64 [m]: the `hash_ids` of labels that were read ahead, in this batch or after it."""

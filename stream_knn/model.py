@@ -13,7 +13,7 @@ from stream_knn.config import Config, load_config
 from stream_knn.engine import Engine, Stats
 from stream_knn.errors import RecordError, UserError
 from stream_knn.prediction import Prediction, Predictions
-from stream_knn.records.batches import is_blank, name_unnamed
+from stream_knn.records.batch_ops import is_blank, name_unnamed
 from stream_knn.records.conversion import RowWriter
 from stream_knn.records.filters import SKIP
 from stream_knn.records.paths import Record, lookup

@@ -59,3 +59,10 @@ def test_the_tutorial_runs_as_written(kafka, tmp_path):
     assert answer["window"]["size"] > 19_000
     assert 0 < answer["targets"]["late"]["probabilities"]["1"] < 1
     assert (tmp_path / "orders.html").exists()
+
+
+def test_every_source_file_that_the_architecture_names_exists():
+    named = set(re.findall(r"[\w/]+\.py\b", (ROOT / "docs/architecture.md").read_text()))
+    paths = [str(path) for top in ("stream_knn", "tests") for path in (ROOT / top).rglob("*.py")]
+    assert len(named) > 30
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in paths)] == []

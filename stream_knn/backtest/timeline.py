@@ -10,7 +10,7 @@ from stream_knn.arrays import Array
 from stream_knn.backtest.truth import OutcomeMatcher, Truth
 from stream_knn.batch import OUTCOME, QUERY, SAMPLE, Batch, Rejection
 from stream_knn.config import Config
-from stream_knn.records.batches import batch_of, columns_of, has_label
+from stream_knn.records.batch_ops import batch_of, columns_of, has_label
 from stream_knn.records.coercion import CategoryText
 from stream_knn.records.files.event_order import EventOrder
 from stream_knn.records.files.external_sort import ExternalSorter

@@ -8,8 +8,8 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.batch import FORGET, QUERY, Batch, category_code
 from stream_knn.config import Config
-from stream_knn.engine.labels import resolve_labels, target_units
-from stream_knn.records.batches import batch_of, columns_of
+from stream_knn.engine.derived_labels import resolve_labels, target_units
+from stream_knn.records.batch_ops import batch_of, columns_of
 from stream_knn.records.files.external_sort import ExternalSorter, KeyedColumns
 
 # More than a model holds at once. Items of any further class are not scored.

@@ -8,7 +8,7 @@ from typing import Any, Final, NoReturn
 
 import typer
 
-from stream_knn.cli import offline, online
+from stream_knn.cli import file_commands, kafka_commands
 from stream_knn.cli.logs import logs_are_json, printable, set_up_logging
 from stream_knn.errors import UserError
 
@@ -22,7 +22,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-commands: list[Any] = [*online.COMMANDS, offline.init, offline.replay, offline.condense]
+commands: list[Any] = [
+    *kafka_commands.COMMANDS,
+    file_commands.init,
+    file_commands.replay,
+    file_commands.condense,
+]
 for command in commands:
     app.command()(command)
 

@@ -9,6 +9,7 @@ from stream_knn.arrays import Array
 from stream_knn.batch import ASK, FORGET, QUERY, Batch, Transit
 from stream_knn.config import Config, load_config
 from stream_knn.engine.context import EngineContext
+from stream_knn.engine.derived_labels import resolve_labels, target_units
 from stream_knn.engine.erasures import Erasures, screen_all
 from stream_knn.engine.estimators.base import TargetState
 from stream_knn.engine.event_encoder import EventEncoder, StreamClocks
@@ -16,7 +17,6 @@ from stream_knn.engine.events import Events
 from stream_knn.engine.join.join import Join
 from stream_knn.engine.join.state import JoinStatus
 from stream_knn.engine.keyed.models import KeyedModels
-from stream_knn.engine.labels import resolve_labels, target_units
 from stream_knn.engine.learner.learner import Learner
 from stream_knn.engine.output import OutputBuffers
 from stream_knn.engine.reconfigure import carry_over
@@ -126,7 +126,7 @@ class Engine:
         """The index of the one model of an engine without keys, for inspection."""
         return self._blank.index
 
-    def early_keys(self) -> Array:
+    def early_id_hashes(self) -> Array:
         """int64: the hashed id of each outcome that waits for its query."""
         return np.empty(0, np.int64) if self._join is None else self._join.early_id_hashes()
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.features.encoding import FeatureEncoding, LongVector
-from stream_knn.features.kinds import DISCRETE, LINEAR, SPHERICAL
+from stream_knn.features.geometries import DISCRETE, LINEAR, SPHERICAL
 from stream_knn.features.scaling import Scales
 from stream_knn.jit.compile import inline, spliced
 from stream_knn.jit.simd import (
@@ -42,7 +42,7 @@ FEATURE: Final = 2
 CAP: Final = 3  # the weighted difference of two unequal DISCRETE values; otherwise infinite
 PERIOD: Final = 4  # of a CYCLIC column; otherwise infinite
 CENTER: Final = 5  # of a LINEAR column; otherwise NaN
-COMPARISON: Final = 6  # see `kinds`; a number that has been constant so far is DISCRETE
+COMPARISON: Final = 6  # see `geometries`; a number that is constant so far is DISCRETE
 
 
 class DistanceParams(NamedTuple):

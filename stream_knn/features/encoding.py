@@ -11,7 +11,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.config import Config
-from stream_knn.features.kinds import CYCLIC, GEOMETRIES, MAX_SHORT_VECTOR, SPHERICAL
+from stream_knn.features.geometries import CYCLIC, GEOMETRIES, MAX_SHORT_VECTOR, SPHERICAL
 from stream_knn.jit.compile import kernel
 from stream_knn.structs import Struct, Structs
 

@@ -10,7 +10,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.config import Config
 from stream_knn.features.distance import DistanceParams, typical_distance
-from stream_knn.features.kinds import DISCRETE, GEOMETRIES, MAX_SHORT_VECTOR
+from stream_knn.features.geometries import DISCRETE, GEOMETRIES, MAX_SHORT_VECTOR
 from stream_knn.index.ann.embedding import SIGNS
 from stream_knn.index.ann.index import ApproximateIndex
 from stream_knn.index.base import Index

@@ -12,7 +12,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.errors import UserError
-from stream_knn.records.batches import is_blank
+from stream_knn.records.batch_ops import is_blank
 from stream_knn.records.coercion import (
     PLACEHOLDERS,
     Category,

@@ -26,16 +26,16 @@ from stream_knn.kafka.health import PATIENCE_SECONDS, Health
 from stream_knn.kafka.offsets import Offsets
 from stream_knn.kafka.ops.monitor import Monitor
 from stream_knn.kafka.pipeline import Pipeline
-from stream_knn.kafka.shards.checkpointer import FLUSH_SECONDS, Checkpointer
 from stream_knn.kafka.shards.manager import HANDOVER_SECONDS, ShardManager
 from stream_knn.kafka.shards.recovery import Assignment, Recovery
+from stream_knn.kafka.shards.snapshotter import FLUSH_SECONDS, Snapshotter
 from stream_knn.kafka.sink.partitioner import partitions_of
+from stream_knn.kafka.source.awaited_labels import LabelClock
 from stream_knn.kafka.source.deserializer import Deserializer
 from stream_knn.kafka.source.fetcher import Fetcher
 from stream_knn.kafka.source.key_registry import KeyRegistry
 from stream_knn.kafka.source.merge_order import merge_order
 from stream_knn.kafka.source.record_batches import whole_messages
-from stream_knn.kafka.source.watermark import LabelClock
 from stream_knn.kafka.topology import Counts, Topology
 from stream_knn.warm_up import COMPILING, warm_up
 
@@ -71,7 +71,7 @@ class Worker:
         self._fetcher = fetcher = Fetcher(options, topology.roles)
         deserializer = Deserializer(config, health)
         self._manager = manager = ShardManager(config, settings.state_dir)
-        self._checkpointer = Checkpointer(manager, self._flush_and_commit)
+        self._snapshotter = Snapshotter(manager, self._flush_and_commit)
         self._assignor = ShardAssignor(topology, manager, offsets)
         self._group = group = GroupMember(
             config.name, options, self._assignor, self._flush_and_commit, self._prepare_to_join
@@ -135,7 +135,7 @@ class Worker:
             _every(_PEERS_SECONDS, lambda: finish_within(_PEERS_SECONDS, self._ask_peers()))
         )
         seconds = self._settings.snapshot_seconds
-        self._spawn(_every(min(TICK_SECONDS, seconds), self._checkpointer.save_due, seconds))
+        self._spawn(_every(min(TICK_SECONDS, seconds), self._snapshotter.save_due, seconds))
         await self._read()
 
     async def _start_sharding(self, shards: int) -> None:
@@ -189,7 +189,7 @@ class Worker:
             self._standby_task.cancel()
         await pipeline.flush()
         numbers = self._topology.shards(owned)
-        await self._checkpointer.release_all_but(numbers)
+        await self._snapshotter.release_all_but(numbers)
         await manager.assign_shards(numbers)
         outranked = assignor.find_outranked(numbers)
         self.monitor.outranked = len(outranked)
@@ -202,7 +202,7 @@ class Worker:
         pipeline.delivered = await self._recovery.resume(
             manager.shards.values(), counts, assignment
         )
-        self._checkpointer.note_replies(committed | pipeline.delivered)
+        self._snapshotter.note_replies(committed | pipeline.delivered)
         if assignor.is_misreported():
             self._group.rejoin()
             return
@@ -233,7 +233,7 @@ class Worker:
 
     async def _commit(self) -> None:
         if self._assigned and self._assigned[0] == self._group.rebalances:
-            self._checkpointer.note_replies(self._pipeline.delivered)
+            self._snapshotter.note_replies(self._pipeline.delivered)
             await self._group.commit(self._pipeline.delivered)
 
     async def _ask_peers(self) -> None:
@@ -242,7 +242,7 @@ class Worker:
         others = [each for each in partitions if each not in self._pipeline.delivered]
         if others and self._group.rebalances:
             committed = await self._offsets.committed(others)
-            self._checkpointer.note_replies(committed | self._pipeline.delivered)
+            self._snapshotter.note_replies(committed | self._pipeline.delivered)
 
     async def _watch(self) -> None:
         """Notice each way in which a client waits in silence."""
@@ -261,14 +261,14 @@ class Worker:
     async def _shut_down(self) -> bool:
         """Each wait on the broker has a deadline; together they come to four seconds."""
         self.monitor.is_stopping = True
-        self._checkpointer.waits_for_commit = False
+        self._snapshotter.waits_for_commit = False
         if self._standby_task:
             self._standby_task.cancel()
         await finish_within(FLUSH_SECONDS, self._flush_and_commit(), self._ask_peers())
-        saved = await self._checkpointer.save(list(self._manager.shards.values()))
+        saved = await self._snapshotter.save(list(self._manager.shards.values()))
         for task in self._tasks:
             task.cancel()
-        self._checkpointer.close()
+        self._snapshotter.close()
         self._manager.close()
         await stop_clients(*self._clients)
         if self._standby:

@@ -15,7 +15,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.batch import ASK, FORGET, MAX_MAGNITUDE, OUTCOME, SAMPLE, Batch
-from stream_knn.records.batches import columns_of, has_label, is_blank
+from stream_knn.records.batch_ops import columns_of, has_label, is_blank
 from stream_knn.records.coercion import UNREADABLE, Coercer, Column, Faults, Id, Text, show
 from stream_knn.records.filters import SKIP
 from stream_knn.records.paths import Record, lookup

@@ -10,7 +10,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.batch import FORGET, QUERY, Batch
 from stream_knn.config import Config
-from stream_knn.records.batches import name_unnamed
+from stream_knn.records.batch_ops import name_unnamed
 from stream_knn.records.coercion import Column, Faults
 from stream_knn.records.conversion import MAX_AHEAD, RowWriter, convert
 from stream_knn.records.filters import SKIP

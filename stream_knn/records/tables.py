@@ -8,7 +8,7 @@ import numpy as np
 
 from stream_knn.batch import OUTCOME, SAMPLE, Batch
 from stream_knn.errors import RecordError, UserError
-from stream_knn.records.batches import is_blank
+from stream_knn.records.batch_ops import is_blank
 from stream_knn.records.coercion import Column
 from stream_knn.records.conversion import convert, skip_unlabeled
 from stream_knn.records.paths import locate, lookup, no_column

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, Batch
-from stream_knn.records.batches import columns_of
+from stream_knn.records.batch_ops import columns_of
 from stream_knn.records.conversion import RowWriter, convert
 from stream_knn.records.filters import SKIP
 from stream_knn.records.schema import RecordSchema

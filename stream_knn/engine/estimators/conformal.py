@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.estimators.level import OUTLIER, ROUNDING, TINY
+from stream_knn.engine.estimators.label_level import OUTLIER, ROUNDING, TINY
 from stream_knn.jit.basics import clamp, clip
 from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.jit.order_statistics import insert_sorted, remember

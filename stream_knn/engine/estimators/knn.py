@@ -9,7 +9,7 @@ from stream_knn.engine.estimators import conformal
 from stream_knn.engine.estimators.base import Estimator, TargetState, write_no_answer
 from stream_knn.engine.estimators.class_target import decide, score_class, write_shares
 from stream_knn.engine.estimators.conformal import PointEstimate
-from stream_knn.engine.estimators.level import recent_level
+from stream_knn.engine.estimators.label_level import recent_level
 from stream_knn.engine.estimators.number_target import (
     check_level,
     is_level_due,

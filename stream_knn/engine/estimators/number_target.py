@@ -11,7 +11,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.engine.estimators import conformal
 from stream_knn.engine.estimators.conformal import Band, Intervals, PointEstimate
-from stream_knn.engine.estimators.level import (
+from stream_knn.engine.estimators.label_level import (
     LEVEL_LABELS,
     OUTLIER,
     ROUNDING,

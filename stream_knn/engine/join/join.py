@@ -8,6 +8,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.batch import Batch, Transit
 from stream_knn.config import Config
+from stream_knn.engine.derived_labels import DEADLINE, target_units
 from stream_knn.engine.erasures import ErasureLog, QueueEnds
 from stream_knn.engine.events import Events
 from stream_knn.engine.join.rules import (
@@ -26,7 +27,6 @@ from stream_knn.engine.join.state import (
     JoinStatus,
     index_buffer,
 )
-from stream_knn.engine.labels import DEADLINE, target_units
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.hashmap import new_map
@@ -73,12 +73,12 @@ def _without_gaps(buffer: JoinBuffer, spare: int) -> JoinBuffer:
 
 
 def _join_input(events: Events, starts: Array, transit: Transit | None) -> JoinInput:
-    watermark = np.inf if transit is None else transit.watermark
+    limit = np.inf if transit is None else transit.watermark_limit
     if transit is None or not len(transit.awaited_ids):
-        return JoinInput(events, starts, watermark, *_NOTHING_AWAITED)
+        return JoinInput(events, starts, limit, *_NOTHING_AWAITED)
     awaited = new_map(len(transit.awaited_ids))
     index_awaited(awaited, transit.awaited_ids, transit.awaited_times)
-    return JoinInput(events, starts, watermark, awaited, transit.awaited_times)
+    return JoinInput(events, starts, limit, awaited, transit.awaited_times)
 
 
 class Join:

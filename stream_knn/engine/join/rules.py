@@ -24,6 +24,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.batch import ASK, FORGET, OUTCOME, SAMPLE
 from stream_knn.engine.clock import Clock, advance
+from stream_knn.engine.derived_labels import DEADLINE, PLAIN, resolve_label
 from stream_knn.engine.erasures import ErasureLog, record_erasure, screen
 from stream_knn.engine.events import EventHeader, Events
 from stream_knn.engine.join.lateness import count_on_time, count_overdue, lapse
@@ -43,7 +44,6 @@ from stream_knn.engine.join.state import (
     release,
     schedule,
 )
-from stream_knn.engine.labels import DEADLINE, PLAIN, resolve_label
 from stream_knn.jit.basics import NONE, copy_row, fill
 from stream_knn.jit.compile import helper, inline, kernel, spliced
 from stream_knn.jit.hashmap import ABSENT, HashMap, lookup, put
@@ -59,7 +59,7 @@ class JoinInput(NamedTuple):
 
     events: Events
     starts: Array
-    watermark: float
+    watermark_limit: float
     awaited: HashMap
     """From the id of each awaited label to its place in `awaited_times`."""
     awaited_times: Array
@@ -368,7 +368,7 @@ def join_events(
             _take_forget(join, queries, notes, erasures, event)
         elif event.role != ASK and _take_label(join, queries, notes, given, output):
             passed = _move_watermark(status.watermark, join.units, event) - status.lateness.allowed
-            cursor.passed = min(passed, given.watermark)
+            cursor.passed = min(passed, given.watermark_limit)
         expire(join, queries if event.role < ASK else notes, -np.inf)
         cursor.next_event += 1
     return False

@@ -7,9 +7,9 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.engine.clock import Clock
+from stream_knn.engine.derived_labels import DEADLINE
 from stream_knn.engine.erasures import QueueEnds
 from stream_knn.engine.join.lateness import Lateness
-from stream_knn.engine.labels import DEADLINE
 from stream_knn.jit.basics import NONE, copy_row, fill
 from stream_knn.jit.compile import helper, inline, kernel
 from stream_knn.jit.hashmap import ABSENT, HashMap, lookup, put, remove

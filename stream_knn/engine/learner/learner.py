@@ -2,8 +2,7 @@
 
 Events are handled in rounds. `apply_events` changes the window and requests searches; the index
 makes the searches together; the estimator answers and learns from them in order. A round ends at
-each *refresh point*, a fixed sample count, which is the only place where scales, weights and graphs
-change.
+each *refresh point*, a fixed sample count, where scales, weights and graphs are brought up to date.
 """
 
 from typing import Any
@@ -35,7 +34,7 @@ from stream_knn.engine.learner.window_update import MIN_ANONYMOUS, apply_events,
 from stream_knn.engine.output import OutputBuffers
 from stream_knn.engine.stats import Counters, add_counters
 from stream_knn.features.distance import find_units
-from stream_knn.features.kinds import DISCRETE
+from stream_knn.features.geometries import DISCRETE
 from stream_knn.features.scaling import Fence, Scales, estimate_scales
 from stream_knn.index.auto import choose_index, new_index
 from stream_knn.index.base import Index

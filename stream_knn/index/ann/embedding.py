@@ -19,7 +19,7 @@ from stream_knn.features.distance import (
     DistanceParams,
     projected_reach,
 )
-from stream_knn.features.kinds import CYCLIC, DISCRETE, SPHERICAL
+from stream_knn.features.geometries import CYCLIC, DISCRETE, SPHERICAL
 from stream_knn.jit.basics import clip
 from stream_knn.jit.compile import kernel
 from stream_knn.jit.hashmap import mix_bits

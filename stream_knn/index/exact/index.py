@@ -13,7 +13,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.features.distance import DistanceParams, typical_distance
-from stream_knn.features.kinds import LINEAR
+from stream_knn.features.geometries import LINEAR
 from stream_knn.features.scaling import Scales
 from stream_knn.index.base import Index
 from stream_knn.index.exact.blocks import RUN, BlockColumn, Blocks

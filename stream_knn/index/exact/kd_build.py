@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.features.kinds import DISCRETE
+from stream_knn.features.geometries import DISCRETE
 from stream_knn.index.exact.blocks import BLOCK, RUN, Blocks, write_blocks
 from stream_knn.jit.compile import helper, kernel, spliced
 from stream_knn.jit.hashmap import mix_bits

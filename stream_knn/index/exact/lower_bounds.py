@@ -21,7 +21,7 @@ from stream_knn.features.distance import (
     DistanceParams,
     projected_reach,
 )
-from stream_knn.features.kinds import CYCLIC, DISCRETE, LINEAR
+from stream_knn.features.geometries import CYCLIC, DISCRETE, LINEAR
 from stream_knn.index.exact.blocks import BLOCK, BlockColumn, Blocks
 from stream_knn.jit.compile import inline, spliced
 from stream_knn.jit.simd import (

@@ -155,7 +155,9 @@ class Monitor:
         elif time.monotonic() >= self._next_comparison:
             self._next_comparison = time.monotonic() + held / _IDS_A_SECOND
             engines = [shard.engine for shard in shards]
-            ids = await self.manager.on_engine_thread(lambda: [e.early_keys() for e in engines])
+            ids = await self.manager.on_engine_thread(
+                lambda: [e.early_id_hashes() for e in engines]
+            )
             shared = partial(np.intersect1d, assume_unique=True)
             self.early = len(await asyncio.to_thread(lambda: reduce(shared, ids)))
 

@@ -99,7 +99,7 @@ class Shard:
             self.has_forgotten = True
             self.lineage = structs.replace(self.lineage, has_forgotten=True)
         # Whatever the producers' clocks say, nothing is overdue before its time has come.
-        transit = transit._replace(watermark=min(transit.watermark, time.time()))
+        transit = transit._replace(watermark_limit=min(transit.watermark_limit, time.time()))
         predictions = self.engine.process(rows.batch, transit)
         if predictions.refused:
             origins = {id(r): each for each in step.slices if each.rows for r in each.rows.records}

@@ -17,10 +17,10 @@ from stream_knn.arrays import Array
 from stream_knn.batch import ASK, Batch
 from stream_knn.kafka.cursors import Cursor
 from stream_knn.kafka.messages import Failure
+from stream_knn.kafka.source.awaited_labels import AwaitedLabels, LabelClock, label_rows
 from stream_knn.kafka.source.merge_order import FIRST_PLACE, merge_order
 from stream_knn.kafka.source.read_ahead import CHUNK_MESSAGES, ReadAhead
 from stream_knn.kafka.source.record_batches import RecordBatches
-from stream_knn.kafka.source.watermark import AwaitedLabels, LabelClock, label_rows
 from stream_knn.kafka.topology import Contents
 
 # This covers a backfill behind newer outcomes, and costs a few megabytes a partition.

@@ -17,9 +17,9 @@ from aiokafka import TopicPartition
 
 from stream_knn.batch import ASK, HOLD, OUTCOME, QUERY, Transit
 from stream_knn.kafka.cursors import Cursors
+from stream_knn.kafka.source.awaited_labels import AwaitedLabels
 from stream_knn.kafka.source.buffer import DecodedRecords, PartitionBuffer, PartitionSlice
 from stream_knn.kafka.source.merge_order import LAST_PLACE
-from stream_knn.kafka.source.watermark import AwaitedLabels
 
 # A step's messages live on while the engine and the producer have it, and three can be under way.
 STEP_BYTES: Final = 16 << 20

@@ -10,7 +10,7 @@ import numpy as np
 
 from stream_knn.batch import FORGET, QUERY, SAMPLE
 from stream_knn.config import Config
-from stream_knn.records.batches import is_blank
+from stream_knn.records.batch_ops import is_blank
 from stream_knn.records.coercion import Coercer
 from stream_knn.records.files.event_order import EventOrder
 from stream_knn.records.files.external_sort import ExternalSorter

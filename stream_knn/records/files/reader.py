@@ -12,7 +12,7 @@ from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, Batch
 from stream_knn.config import Config
 from stream_knn.errors import UserError
 from stream_knn.event_time import event_times
-from stream_knn.records.batches import name_unnamed
+from stream_knn.records.batch_ops import name_unnamed
 from stream_knn.records.coercion import Faults, Number, Text, Vector
 from stream_knn.records.conversion import convert, skip_unlabeled
 from stream_knn.records.files.csv import CsvFile

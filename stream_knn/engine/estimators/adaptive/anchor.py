@@ -25,7 +25,7 @@ from stream_knn.engine.estimators.adaptive.forecast import (
     LabelSummary,
     correction_of,
 )
-from stream_knn.engine.estimators.level import LEVEL_LABELS, TINY
+from stream_knn.engine.estimators.label_level import LEVEL_LABELS, TINY
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.compile import helper, inline
 from stream_knn.structs import Struct, Structs

@@ -1,7 +1,7 @@
 """The prior that the other parts start from: each class's running rate, or a number's mean.
 
-This part learns last, since the others learn against it. So `step` calls it, and it has no
-`update`.
+This part learns last, since the others learn against it. So `prequential.py` calls its
+updates, and it has no `update` of its own.
 """
 
 from typing import Final, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.engine.estimators.adaptive.checkpoints import NOW
 from stream_knn.engine.estimators.adaptive.forecast import Forecast, LabelSummary
-from stream_knn.engine.estimators.level import LEVEL_LABELS, OUTLIER, TINY, Level, is_off
+from stream_knn.engine.estimators.label_level import LEVEL_LABELS, OUTLIER, TINY, Level, is_off
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.basics import clip
 from stream_knn.jit.compile import helper, inline, spliced

@@ -7,7 +7,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.engine.classes import Classes
 from stream_knn.engine.context import EngineContext
-from stream_knn.engine.estimators.adaptive import drift, step
+from stream_knn.engine.estimators.adaptive import drift, prequential
 from stream_knn.engine.estimators.adaptive.checkpoints import checkpoints_for
 from stream_knn.engine.estimators.adaptive.nca import OnlineNCA
 from stream_knn.engine.estimators.adaptive.parts import TargetParts
@@ -35,9 +35,9 @@ class AdaptiveEstimator(Estimator):
         searches, rooms, drifts = self.context.searches, self.context.forecast_scratch, 0
         for at, target in enumerate(self.targets):
             if (columns := len(target.class_rates) or 1) not in rooms:
-                rooms[columns] = step.new_scratch(searches, columns)
+                rooms[columns] = prequential.new_scratch(searches, columns)
             room, model, out = rooms[columns], self._parts[at].model[:], output.targets[at][:]
-            if found := step.predict_and_update(
+            if found := prequential.predict_and_update(
                 samples[:], searches[:], count, target[:], model, self._distance, room[:], out
             ):
                 self._report_drift(samples, room.collapses[:count])

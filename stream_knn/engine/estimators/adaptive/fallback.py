@@ -68,13 +68,13 @@ def predict(state: State, forecast: Forecast) -> None:
         return
     share = _share(state, item, forecast.distances)
     for at, column in enumerate(forecast.columns):
-        column.final += share * (forecast.votes[-1, NEAR, at] - column.final)
+        column.combined += share * (forecast.votes[-1, NEAR, at] - column.combined)
         column.vote += share * (forecast.votes[-1, NEAR, at] - column.vote)
         known += column.is_known
     # No class is ever ruled out.
     doubt = max(1 / (forecast.then.seen + 3), share * MIX_DOUBT)
     for column in forecast.columns:
-        column.final += doubt * (1 / known - column.final) * column.is_known
+        column.combined += doubt * (1 / known - column.combined) * column.is_known
     for horizon in range(horizons):
         item.horizon_shares[horizon] += share * (
             (horizon == horizons - 1) - item.horizon_shares[horizon]

@@ -51,8 +51,8 @@ class ForecastColumn(Struct):
     offsets: Array = np.zeros(PLAIN_VOTES)
     anchored: float
     """From `anchor`."""
-    final: float
-    """From `overrule` and `fallback`: the class's probability, or the center of the interval."""
+    combined: float
+    """From `overrule` and `fallback`: a class's probability, or a number yet to be bounded."""
     vote: float
     """What the neighbors alone say."""
 

@@ -20,7 +20,7 @@ from stream_knn.engine.estimators.adaptive.forecast import (
     softmax,
 )
 from stream_knn.features.encoding import FeatureEncoding
-from stream_knn.features.kinds import CYCLIC, DISCRETE
+from stream_knn.features.geometries import CYCLIC, DISCRETE
 from stream_knn.features.scaling import Scales
 from stream_knn.jit.basics import clip
 from stream_knn.jit.compile import helper, inline, spliced

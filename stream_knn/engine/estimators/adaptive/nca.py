@@ -4,8 +4,8 @@ This is neighborhood components analysis on a stream. Each label gives the gradi
 of its neighbors, in the direction that would have cut the model's error. At a refresh point each
 gain moves by its gradient's z-score, so that only steady evidence moves it, and is pulled toward 1.
 
-Unlike the other parts it belongs to the whole model, and learns from the first target only. What it
-predicts is the distance that the next searches use.
+It is not in `PARTS`, because it belongs to the whole model and learns from the first target only.
+What it predicts is the distance that the next searches use.
 """
 
 import math
@@ -27,7 +27,7 @@ from stream_knn.features.distance import (
     vector_difference,
 )
 from stream_knn.features.encoding import FeatureEncoding
-from stream_knn.features.kinds import DISCRETE
+from stream_knn.features.geometries import DISCRETE
 from stream_knn.jit.basics import fill
 from stream_knn.jit.compile import helper, spliced
 from stream_knn.jit.simd import load, scratch, store

@@ -10,7 +10,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.engine.estimators.adaptive.forecast import Forecast
-from stream_knn.engine.estimators.level import WILD
+from stream_knn.engine.estimators.label_level import WILD
 from stream_knn.engine.estimators.running_loss import TargetStats
 from stream_knn.jit.compile import helper, inline, spliced
 

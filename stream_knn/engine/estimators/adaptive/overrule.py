@@ -44,7 +44,7 @@ def predict(state: State, forecast: Forecast) -> None:
     mix, average = max(item.mix_weight, _LEAST_WEIGHT), max(item.average_weight, _LEAST_WEIGHT)
     averaged = (1 - overruled) * average / (mix + average)
     for column in forecast.columns:
-        column.final = column.mix + (1 - overruled) * (column.anchored - column.mix)
+        column.combined = column.mix + (1 - overruled) * (column.anchored - column.mix)
         column.vote = column.mix + averaged * (column.average - column.mix)
     for horizon in range(horizons):
         share = (horizon >= item.first_long) / (horizons - item.first_long)

@@ -3,7 +3,7 @@
 A part is a module. It has a `State`, which is a named tuple of arrays, and `new_state(encoding,
 columns)`. `CHECKPOINTED` names the arrays whose first axis is the checkpoints, and `PER_CLASS`
 those whose last axis is the classes. Those are then grown, copied and moved for it, and all are
-saved.
+saved. A checkpointed array must begin as zeros.
 
 It has any of these compiled functions, each of which takes its `State` and the `Forecast`:
 

@@ -20,7 +20,7 @@ from stream_knn.engine.estimators.adaptive.forecast import (
     residual_of,
     softmax,
 )
-from stream_knn.engine.estimators.level import WILD
+from stream_knn.engine.estimators.label_level import WILD
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.basics import fill
 from stream_knn.jit.compile import helper, inline, spliced

@@ -29,7 +29,7 @@ def draw_forecast(rng, columns, point=(0.0, 0.0), **item):
     def figures(*shape):
         return rng.dirichlet([2] * columns, shape) if is_class else rng.normal(size=(*shape, 1))
 
-    fields = ("prior", "base_now", "mix", "average", "stacked", "anchored", "final", "vote")
+    fields = ("prior", "base_now", "mix", "average", "stacked", "anchored", "combined", "vote")
     each = ForecastColumn.new(columns, is_known=True, **{name: figures() for name in fields})
     each["linear"], each["linear_level"] = rng.normal(size=(2, columns))
     truth = rng.integers(columns) if is_class else rng.normal()

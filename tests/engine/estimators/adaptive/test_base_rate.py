@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from stream_knn.engine.estimators.adaptive import base_rate
-from stream_knn.engine.estimators.level import NO_LEVEL, Level
+from stream_knn.engine.estimators.label_level import NO_LEVEL, Level
 from tests.engine.estimators.adaptive.forecasts import (
     ENCODING,
     draw_forecast,

@@ -23,10 +23,10 @@ def test_a_query_that_strays_is_answered_by_the_whole_window_if_that_has_a_good_
         closeness = forecast.distances[-1, 2] / forecast.distances[:-1, 2]
         strayed = max(0, *(mean - closeness) / (deviation + 0.02))
         shares.append(share := trust / (1 + np.exp(4 * (3 - strayed))))
-        mixed = (1 - share) * forecast.columns["final"] + share * forecast.votes[-1, 1]
+        mixed = (1 - share) * forecast.columns["combined"] + share * forecast.votes[-1, 1]
         doubt = max(1 / 403, 0.04 * share)
         run(fallback.predict, state, forecast)
-        assert_allclose(forecast.columns["final"], (1 - doubt) * mixed + doubt / 3, atol=1e-6)
+        assert_allclose(forecast.columns["combined"], (1 - doubt) * mixed + doubt / 3, atol=1e-6)
 
         run(fallback.update, state, forecast)
         step = 1 / min(seen + 1, 100)

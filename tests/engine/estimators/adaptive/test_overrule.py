@@ -26,7 +26,7 @@ def test_the_mix_has_a_say_by_its_lead(columns):
         mix, average, anchored = (forecast.columns[name] for name in ("mix", "average", "anchored"))
         run(overrule.predict, state, forecast)
         says.append(say := max(1 / (1 + np.exp(4 - 2 * lead)), 400 / (400 + (5 * step) ** 2)))
-        assert_allclose(forecast.columns["final"], say * mix + (1 - say) * anchored, atol=1e-12)
+        assert_allclose(forecast.columns["combined"], say * mix + (1 - say) * anchored, atol=1e-12)
         neighbors = say * mix + (1 - say) * (mix + 3 * average) / 4
         assert_allclose(forecast.columns["vote"], neighbors, atol=1e-12)
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from stream_knn.cli.file_commands import ConfigPath, log_problems
 from stream_knn.cli.logs import set_up_logging
-from stream_knn.cli.offline import ConfigPath, log_problems
 from stream_knn.errors import UserError
 
 if TYPE_CHECKING:

@@ -62,7 +62,7 @@ def replay(
 
     from stream_knn.backtest.replay import replay as run_backtest
     from stream_knn.backtest.report.html import render
-    from stream_knn.cli.summary import print_summary, progress_bar
+    from stream_knn.cli.backtest_output import print_summary, progress_bar
     from stream_knn.config import load_config
     from stream_knn.state.directory import check_seedable, save_seed
 

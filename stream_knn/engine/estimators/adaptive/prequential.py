@@ -30,7 +30,7 @@ from stream_knn.engine.estimators.adaptive.reach import draw_back, median_of, re
 from stream_knn.engine.estimators.base import TargetState, write_no_answer
 from stream_knn.engine.estimators.class_target import decide, score_class, write_shares
 from stream_knn.engine.estimators.conformal import PointEstimate, shift_to_median, usual_error
-from stream_knn.engine.estimators.level import LEVEL_LABELS, NO_LEVEL, recent_level
+from stream_knn.engine.estimators.label_level import LEVEL_LABELS, NO_LEVEL, recent_level
 from stream_knn.engine.estimators.number_target import (
     check_level,
     is_level_due,
@@ -123,7 +123,7 @@ def _finish_number(
         limits_of(stats, nearest),
     )
     center = (
-        forecast.votes[-1, NEAR, 0] if is_pocket else draw_back(column.final, item.median, reach)
+        forecast.votes[-1, NEAR, 0] if is_pocket else draw_back(column.combined, item.median, reach)
     )
     estimate = PointEstimate(center, _deviation(forecast.labels, item.horizon_shares, center))
     item.shift = shift_to_median(band, estimate)
@@ -135,13 +135,13 @@ def _finish_number(
 
 @spliced
 def _write_class(forecast: Forecast, target: TargetState, answer: Answer, shares: Array) -> None:
-    final, votes, version = (
-        forecast.columns["final"],
+    combined, votes, version = (
+        forecast.columns["combined"],
         forecast.columns["vote"],
         forecast.item.version,
     )
-    answer.value = decide(target.rule[0], target.class_rates, final, forecast.labels[-1, :1])
-    write_shares(final, target.class_slots, version, shares[PROBABILITIES])
+    answer.value = decide(target.rule[0], target.class_rates, combined, forecast.labels[-1, :1])
+    write_shares(combined, target.class_slots, version, shares[PROBABILITIES])
     write_shares(votes, target.class_slots, version, shares[VOTES])
 
 
@@ -254,7 +254,7 @@ def predict_and_update(
             around = Neighborhood(point, searches.vectors[search], seqs)
             nca.update(gradient, metric, samples, around, forecast)
         if item.is_class:
-            score_class(stats, target.class_rates, room.columns["final"], int(item.truth))
+            score_class(stats, target.class_rates, room.columns["combined"], int(item.truth))
             base_rate.update_rates(base, item.truth)
             continue
         intervals, level = target.intervals[0], NO_LEVEL

@@ -48,7 +48,7 @@ async def watermark_of_a_query(reading):
     deliver(queries, messages([query("q", 10**6)], queries.fetched_to))
     rows, transit = (await reading.drain())[-1]
     assert rows.batch.ids[-1] == "q"
-    return transit.watermark - START
+    return transit.watermark_limit - START
 
 
 async def test_an_open_transaction_holds_the_watermark_until_its_marker_is_read():
@@ -169,9 +169,9 @@ async def test_a_transit_is_of_the_moment_when_its_step_was_taken():
 
     _, transit = merged(step)
 
-    assert (transit.watermark, awaited(transit)) == (-math.inf, {(hashed("a"), 1)})
+    assert (transit.watermark_limit, awaited(transit)) == (-math.inf, {(hashed("a"), 1)})
     np.testing.assert_array_equal(transit.timestamps, [START + 2.5, np.nan])
-    assert (later.watermark, awaited(later)) == (math.inf, {(hashed("o50"), 50)})
+    assert (later.watermark_limit, awaited(later)) == (math.inf, {(hashed("o50"), 50)})
 
 
 async def test_without_a_deadline_no_label_is_awaited():

@@ -18,7 +18,7 @@ from stream_knn.kafka.shards.shard import Shard
 FLUSH_SECONDS: Final = 3.0  # the longest that a snapshot waits for its replies to be committed
 
 
-class _Checkpoint(NamedTuple):
+class _Capture(NamedTuple):
     shard: Shard
     tree: dict[str, Any]
     unsaved_since: float
@@ -29,7 +29,7 @@ class _Checkpoint(NamedTuple):
         self.shard.has_forgotten |= self.purge
 
 
-class Checkpointer:
+class Snapshotter:
     def __init__(self, manager: ShardManager, flush: Callable[[], Awaitable[None]]) -> None:
         self._manager, self._flush_and_commit = manager, flush
         self._disk_thread = ThreadPoolExecutor(1, "snapshots")
@@ -64,7 +64,7 @@ class Checkpointer:
 
     async def save(self, shards: Sequence[Shard]) -> bool:
         """False if the disk refused any of the snapshots."""
-        # Shielded, because a checkpoint that was taken and never written would count as saved.
+        # Shielded, because a capture that was taken and never written would count as saved.
         return await asyncio.shield(self._save(shards))
 
     async def _save(self, shards: Sequence[Shard]) -> bool:
@@ -78,21 +78,21 @@ class Checkpointer:
             ]
             if not locked or not manager.has_changed:  # The engine's thread may be compiling.
                 return True
-            checkpoints = await manager.on_engine_thread(_take_checkpoints, locked)
-            if checkpoints and self.waits_for_commit:
+            captures = await manager.on_engine_thread(_take_captures, locked)
+            if captures and self.waits_for_commit:
                 # Written in any case: a snapshot ahead of the group costs only repeated answers.
                 await finish_within(FLUSH_SECONDS, self._flush_and_commit())
-            return all([await self._write(each) for each in checkpoints])
+            return all([await self._write(each) for each in captures])
 
-    async def _write(self, checkpoint: _Checkpoint) -> bool:
-        manager, (shard, tree, _, purge) = self._manager, checkpoint
+    async def _write(self, capture: _Capture) -> bool:
+        manager, (shard, tree, _, purge) = self._manager, capture
         files = manager.files[shard.number]
         writing = self._disk_thread.submit(manager.catalog.save, shard.number, files, tree, purge)
         try:
             await asyncio.wrap_future(writing)
         except OSError as error:
             manager.catalog.note_failure(files, error)
-            await manager.on_engine_thread(checkpoint.undo)
+            await manager.on_engine_thread(capture.undo)
             return False
         return True
 
@@ -100,12 +100,10 @@ class Checkpointer:
         self._disk_thread.shutdown()
 
 
-def _take_checkpoints(shards: Sequence[Shard]) -> list[_Checkpoint]:
+def _take_captures(shards: Sequence[Shard]) -> list[_Capture]:
     taken = []
     for shard in shards:
         if shard.unsaved_since is not None and not shard.is_broken:
-            taken.append(
-                _Checkpoint(shard, shard.state(), shard.unsaved_since, shard.has_forgotten)
-            )
+            taken.append(_Capture(shard, shard.state(), shard.unsaved_since, shard.has_forgotten))
             shard.unsaved_since, shard.has_forgotten = None, False
     return taken
