@@ -4,10 +4,14 @@ STREAM_KNN_TEST_BROKER chooses: "apache" requires Apache Kafka and allows no ski
 without it, and by default it is used where Java and Maven can get it.
 """
 
+import gc
 import os
 from contextlib import ExitStack
 
 import pytest
+
+# The tests already keep every core busy, and BLAS threads spin while they wait.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 CHOICE = os.environ.get("STREAM_KNN_TEST_BROKER")
 
@@ -17,6 +21,11 @@ def pytest_xdist_setupnodes():
     from stream_knn.warm_up import warm_up
 
     warm_up(lambda: None)
+
+
+def pytest_collection_finish():
+    """Spare the cycle collector from searching all that has been imported, again and again."""
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session")

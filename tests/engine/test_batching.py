@@ -69,24 +69,35 @@ def stream(settings, forgets=True, items=9000):
     return config, batch.take(np.argsort(moments, kind="stable"))
 
 
+_UNBROKEN = {}
+
+
+def unbroken_run(settings, forgets):
+    """A stream, and the predictions and stats from one batch of it."""
+    if (key := (repr(settings), forgets)) not in _UNBROKEN:
+        config, batch = stream(settings, forgets)
+        engine = Engine(config)
+        _UNBROKEN[key] = config, batch, engine.process(batch), engine.stats()
+    config, batch, predictions, stats = _UNBROKEN[key]
+    return config, batch, predictions.to_list(), stats
+
+
 @CASES
 def test_any_split_into_batches_gives_the_same_predictions(settings):
-    config, batch = stream(settings)
-    whole = Engine(config)
-    expected = whole.process(batch).to_list()
-    assert whole.stats().learned > 2 * config.window.size
-    assert whole.stats().index == settings.get("index", "exact").replace("auto", "cells")
-    assert (whole.stats().recall is None) == (whole.stats().index == "exact")
+    config, batch, expected, stats = unbroken_run(settings, forgets=True)
+    assert stats.learned > 2 * config.window.size
+    assert stats.index == settings.get("index", "exact").replace("auto", "cells")
+    assert (stats.recall is None) == (stats.index == "exact")
     for seed, mean in ((0, 300), (1, 9)):
         split = Engine(config)
         assert in_pieces(split, batch, np.random.default_rng(seed), mean) == expected
-        assert split.stats() == whole.stats()
+        assert split.stats() == stats
 
 
 @CASES
 def test_restarts_change_no_prediction(settings, tmp_path):
-    config, batch = stream(settings, forgets=settings.get("index", "exact") == "exact")
-    expected = Engine(config).process(batch).to_list()
+    forgets = settings.get("index", "exact") == "exact"
+    config, batch, expected, _ = unbroken_run(settings, forgets)
     edges = [0, 0, 3, *np.sort(np.random.default_rng(2).choice(len(batch), 9)), len(batch)]
     engine, got = Engine(config), []
     for span in map(slice, edges, edges[1:], strict=False):

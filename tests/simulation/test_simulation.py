@@ -1,5 +1,7 @@
 """The short form of the simulation; `benchmarks/simulation.py` runs it with many more seeds."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -16,13 +18,18 @@ def test_a_messy_stream_breaks_no_promise(seed):
     assert faults_of(seed)[0] == []
 
 
+@functools.cache
+def scenarios():
+    return [draw(seed) for seed in SEEDS]
+
+
 def test_the_seeds_have_every_kind_of_mess():
-    assert set().union(*(draw(seed).mess for seed in SEEDS)) == set(MESS)
+    assert set().union(*(each.mess for each in scenarios())) == set(MESS)
 
 
 def faults_found(mess, kind):
-    scenarios = (each for each in map(draw, SEEDS) if mess <= each.mess)
-    return any(fault.startswith(kind) for each in scenarios for fault in play(each).faults)
+    messy = (each for each in scenarios() if mess <= each.mess)
+    return any(fault.startswith(kind) for each in messy for fault in play(each).faults)
 
 
 def test_the_checks_notice_an_engine_that_is_not_told_of_waiting_outcomes(monkeypatch):

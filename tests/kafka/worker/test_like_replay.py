@@ -1,9 +1,9 @@
 """With one partition a topic, a backlog gives the predictions of `replay`."""
 
-import json
 import time
 import tomllib
 
+import msgspec
 import pytest
 
 from examples.flights.stream import write_flights
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("kafka")
 async def assert_like_replay(service, file):
     replayed = service.folder / "replayed.jsonl"
     service.command("replay", file, "--predictions", replayed)
-    expected = list(map(json.loads, replayed.read_text().splitlines()))
+    expected = list(map(msgspec.json.decode, replayed.read_bytes().splitlines()))
     async with service.worker():
         await service.until(lambda: len(service.read().values) >= len(expected))
     for found, wanted in zip(service.read().values, expected, strict=True):
