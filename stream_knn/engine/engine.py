@@ -142,9 +142,8 @@ class Engine:
         for each in learners:
             add_counters(counters, each.counters)
         join = self._join.status if self._join else JoinStatus.new()
-        newest, horizons = self._clocks["newest"].item(), 0
-        for each in learners:
-            horizons += each.estimator.horizon(each.window.live)
+        newest = self._clocks["newest"].item()
+        horizons = sum(each.estimator.horizon(each.window.live) for each in learners)
         recalls = [recall for each in learners if (recall := each.index.recall) is not None]
         targets = zip(*(each.estimator.targets for each in learners), strict=True)
         return Stats(
@@ -183,11 +182,9 @@ class Engine:
         """Resume from `state`. Under a changed config, whatever still serves is kept."""
         saved = load_config(state["config"])
         engine = cls(config or saved)
-        state, context, keyed = (
-            carry_over(saved, engine.config, state),
-            engine._context,
-            engine._keyed,
-        )
+        state = carry_over(saved, engine.config, state)
+        context = engine._context
+        keyed = engine._keyed
         assign(engine._clocks, state["clocks"])
         engine._erasures.restore(state["erasures"])
         context.vocabulary.restore(state["classes"], state["keys"])

@@ -41,11 +41,9 @@ class EventEncoder:
     """Serves batches of one size. Each overwrites the `events` of the one before."""
 
     def __init__(self, context: EngineContext, clocks: Structs[StreamClocks], size: int) -> None:
-        self._encoding, self._vocabulary, self._clocks = (
-            context.encoding,
-            context.vocabulary,
-            clocks,
-        )
+        self._encoding = context.encoding
+        self._vocabulary = context.vocabulary
+        self._clocks = clocks
         self.events = Events.allocate(size, context.encoding, len(context.targets))
         self._models, self._labels = self.events.headers["model"], list(self.events.labels.T)
         self._models[...] = 0  # without keys it is never written, yet the join saves it

@@ -69,11 +69,9 @@ class ExactIndex(Index):
         self._task = task = SearchTask.new()
         # Views of the fields that each search sets, since NumPy takes longer to set one by name.
         self._end, self._end_horizon = task["end"].data, task["end_horizon"].data
-        self._afresh, self._filled, self._hi = (
-            task["afresh"].data,
-            task["filled"].data,
-            task["hi"].data,
-        )
+        self._afresh = task["afresh"].data
+        self._filled = task["filled"].data
+        self._hi = task["hi"].data
         self._reset(BlockColumn.new(self._columns), np.zeros((0, self._columns)))
 
     def _reset(self, columns: Structs[BlockColumn], directions: Array) -> None:

@@ -112,16 +112,12 @@ def _finish_number(
     forecast: Forecast, stats: TargetStats, is_pocket: bool, answer: Answer
 ) -> PointEstimate:
     """Keep a number's figure within reach of its neighbors, and put an interval around it."""
-    item, column, band, nearest = (
-        forecast.item,
-        forecast.columns[0],
-        forecast.then.band,
-        forecast.labels[-1],
-    )
-    reach, limits = (
-        reach_of(nearest, item.median, column.mix, band.error),
-        limits_of(stats, nearest),
-    )
+    item = forecast.item
+    column = forecast.columns[0]
+    band = forecast.then.band
+    nearest = forecast.labels[-1]
+    reach = reach_of(nearest, item.median, column.mix, band.error)
+    limits = limits_of(stats, nearest)
     center = (
         forecast.votes[-1, NEAR, 0] if is_pocket else draw_back(column.combined, item.median, reach)
     )
@@ -135,11 +131,9 @@ def _finish_number(
 
 @spliced
 def _write_class(forecast: Forecast, target: TargetState, answer: Answer, shares: Array) -> None:
-    combined, votes, version = (
-        forecast.columns["combined"],
-        forecast.columns["vote"],
-        forecast.item.version,
-    )
+    combined = forecast.columns["combined"]
+    votes = forecast.columns["vote"]
+    version = forecast.item.version
     answer.value = decide(target.rule[0], target.class_rates, combined, forecast.labels[-1, :1])
     write_shares(combined, target.class_slots, version, shares[PROBABILITIES])
     write_shares(votes, target.class_slots, version, shares[VOTES])
@@ -179,11 +173,9 @@ def predict_and_update(
     item.is_class, item.is_first_target = rule.is_class, position == 0
     unpublished = scratch(_ANSWER, 1)[0]
     for search in range(count):
-        request, seqs, room.collapses[search] = (
-            searches.requests[search],
-            searches.seqs[search],
-            NONE,
-        )
+        request = searches.requests[search]
+        seqs = searches.seqs[search]
+        room.collapses[search] = NONE
         row, has_label = request.answer, request.targets >> position & 1
         if row == NONE and not has_label:
             continue
@@ -228,10 +220,8 @@ def predict_and_update(
             continue
 
         # Answer.
-        answer, estimate = (
-            unpublished if row == NONE else output.answers[row],
-            PointEstimate(0.0, 0.0),
-        )
+        answer = unpublished if row == NONE else output.answers[row]
+        estimate = PointEstimate(0.0, 0.0)
         if not item.is_class:
             estimate = _finish_number(forecast, stats, is_pocket, answer)
         elif row != NONE:
