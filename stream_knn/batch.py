@@ -10,13 +10,15 @@ from xxhash import xxh3_64_intdigest
 from stream_knn.arrays import Array
 from stream_knn.config import Config
 
-# What an event is. The three kinds of query come first, so `roles <= ASK` finds them all.
-QUERY: Final = 0  # answered; moves the clock, and waits in the join
+# What an event is. Those that are answered come first, so `roles <= ASK` finds them all.
+QUERY: Final = 0  # answered; moves the clock, and waits in the join as an open item
 HOLD: Final = 1  # a query that is not to be answered here
-ASK: Final = 2  # a query that is answered and changes no state
-SAMPLE: Final = 3
-OUTCOME: Final = 4
-FORGET: Final = 5
+UPDATE: Final = 2  # changes an open item, which is answered again
+ASK: Final = 3  # answered from its own features, an open item's or both; changes no state
+SAMPLE: Final = 4
+OUTCOME: Final = 5
+CANCEL: Final = 6  # closes an open item with no outcome
+FORGET: Final = 7
 
 # Larger magnitudes would overflow when differences are squared and summed in float32.
 MAX_MAGNITUDE: Final = 1e30
@@ -60,21 +62,24 @@ class Batch:
     ids: Array
     """object [n], of str."""
     keys: Array | None
-    """object [n], of str; None without `fields.key`. Outcomes and forgets need no key."""
+    """object [n], of str; None without `fields.key`. Only queries and samples need a key."""
     time: Array
-    """float64 [n]: when the item was to be scored."""
+    """float64 [n]: when the item was to be scored or, for an update or an ask, its own time."""
     label_time: Array
-    """float64 [n]: when a sample, outcome or forget became known. Ignored for queries."""
+    """float64 [n]: when a sample, outcome, cancel or forget became known. Otherwise ignored."""
     values: Array
     """float64 [n, config.width]: the features in config order, unscaled. A category is its
     `category_code`, a location is latitude then longitude in degrees, and a duration is in its
-    unit. A location or vector is missing as a whole. Ignored for outcomes and forgets."""
+    unit. A location or vector is missing as a whole. Ignored for the roles after SAMPLE."""
     labels: list[Array]
     """For each target, [n]. class: object, str or None. number: float64. deadline: float64, the
-    time of the outcome. duration: float64, the `to` time. Ignored for queries and forgets."""
+    time of the outcome. duration: float64, the `to` time. Only samples and outcomes have any."""
     starts: Array
     """float64 [n, targets]. deadline: the due time, with `grace` or `after` added. duration: the
     `from` time. Otherwise NaN. A query's or its outcome's will do."""
+    statuses: Array | None
+    """object [n], of str or None: the stage that a query or an update begins. None unless
+    `Config.has_stages`."""
 
     @classmethod
     def blank(cls, config: Config, rows: int, role: int) -> Batch:
@@ -91,11 +96,13 @@ class Batch:
                 for target in config.targets.values()
             ],
             starts=np.full((rows, len(config.targets)), np.nan),
+            statuses=np.empty(rows, object) if config.has_stages else None,
         )
 
     @classmethod
     def concatenate(cls, parts: Sequence[Batch]) -> Batch:
         keys = [part.keys for part in parts if part.keys is not None]
+        statuses = [part.statuses for part in parts if part.statuses is not None]
         return cls(
             np.concatenate([part.roles for part in parts]),
             np.concatenate([part.ids for part in parts]),
@@ -105,6 +112,7 @@ class Batch:
             np.concatenate([part.values for part in parts]),
             [np.concatenate(each) for each in zip(*(part.labels for part in parts), strict=True)],
             np.concatenate([part.starts for part in parts]),
+            np.concatenate(statuses) if statuses else None,
         )
 
     def __len__(self) -> int:
@@ -120,4 +128,5 @@ class Batch:
             self.values[rows],
             [column[rows] for column in self.labels],
             self.starts[rows],
+            None if self.statuses is None else self.statuses[rows],
         )

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from msgspec import UNSET, UnsetType
 
+from stream_knn.alert import Alerts, Timing
 from stream_knn.arrays import Array
 from stream_knn.batch import Rejection
 from stream_knn.gc_pause import gc_paused
@@ -24,9 +25,16 @@ UNSEEN: Final = 2
 PROBABILITIES: Final = 0
 VOTES: Final = 1  # only in adaptive mode
 
+# What brought a prediction about: positions in `TRIGGERS`.
+TRIGGERS: Final = ("query", "update", "ask", "timer")
+BY_QUERY, BY_UPDATE, BY_ASK, BY_TIMER = range(len(TRIGGERS))
+
 # About this many predictions have the lists and dicts that set off a garbage collection.
 _COLLECTED_AFTER: Final = 100
-_COLUMNS: Final = ("rows", "ids", "neighbor_ids", "distances", "support", "flags", "counts")
+_COLUMNS: Final = (
+    *("rows", "ids", "moments", "statuses"),
+    *("neighbor_ids", "distances", "support", "flags", "counts"),
+)
 
 
 class Estimate(msgspec.Struct, gc=False):
@@ -81,6 +89,15 @@ class Answer(Struct):
     vote: float
 
 
+class Moment(Struct):
+    """The point in an item's life that a prediction speaks for."""
+
+    time: float
+    """NaN if the stream has none."""
+    trigger: int
+    revision: int
+
+
 class PredictionCounts(Struct):
     found: int
     """The neighbors that were found."""
@@ -118,6 +135,8 @@ class TargetColumns:
     """float64 [n, 1 or 2, slots]; NaN for a class that was not yet learned."""
     neighbor_labels: Array
     """[n, listed]: float64 numbers, or int64 slots with -1 for none."""
+    timings: Structs[Timing] | None
+    """None unless the target is a deadline."""
 
     @property
     def value(self) -> Array:
@@ -129,9 +148,10 @@ class TargetColumns:
         """[n, 2], for a number target."""
         return np.column_stack([self.answers["lower"], self.answers["upper"]])
 
-    def take(self, rows: slice) -> TargetColumns:
+    def take(self, rows: Array | slice) -> TargetColumns:
         columns: list[Any] = [self.class_lists, self.answers, self.shares, self.neighbor_labels]
-        return TargetColumns(self.classes, *(column[rows] for column in columns))
+        columns.append(self.timings)
+        return TargetColumns(self.classes, *(c if c is None else c[rows] for c in columns))
 
     def among(self, classes: Sequence[str]) -> tuple[Array, Array]:
         """For a class target: each answer's position in `classes`, and their probabilities.
@@ -191,11 +211,19 @@ class TargetColumns:
 
 @dataclass(slots=True)
 class Predictions:
-    """The answers to a batch's QUERY and ASK rows, in order."""
+    """The answers to a batch's queries, updates and asks, and to the timers that it set off.
+
+    An update gets none while it waits for its query, or if its item has closed. Nor does an ask
+    that has neither features nor the id of an open item.
+    """
 
     rows: Array
-    """int64 [n]: the row of the batch that each answers."""
+    """int64 [n]: the row of the batch that brought each about, ascending. For a timer that is
+    another item's outcome, and for an update that had waited it is the item's query."""
     ids: Array
+    moments: Structs[Moment]
+    statuses: Array
+    """object [n], of str or None."""
     targets: dict[str, TargetColumns]
     neighbor_ids: Array
     """object [n, listed]; only the first `found` of a row are neighbors."""
@@ -208,6 +236,9 @@ class Predictions:
     adaptive: bool
     refused: list[Rejection]
     """Labels past the limit on classes or keys, which were not learned."""
+    alerts: Alerts
+    model: str
+    """A short digest of the config."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -216,8 +247,8 @@ class Predictions:
     def low_support(self) -> Array:
         return np.asarray(self.flags.any(axis=1))
 
-    def take(self, rows: slice) -> Predictions:
-        """Some of the answers, as views. `refused` stays whole."""
+    def take(self, rows: Array | slice) -> Predictions:
+        """Some of the answers. `refused` and `alerts` stay whole."""
         return replace(
             self,
             targets={name: columns.take(rows) for name, columns in self.targets.items()},

@@ -11,7 +11,17 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "stream_knn"
 LAYERS = [
     *("errors", "gc_pause", "arrays", "structs", "jit", "config", "batch", "event_time"),
-    *("prediction", "features", "window", "index", "engine", "warm_up", "records", "state"),
+    *(
+        "alert",
+        "prediction",
+        "features",
+        "window",
+        "index",
+        "engine",
+        "warm_up",
+        "records",
+        "state",
+    ),
     *("model", "river", "kafka", "backtest", "infer_config", "condense", "cli"),
     *("__init__", "__main__"),
 ]

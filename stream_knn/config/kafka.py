@@ -31,6 +31,7 @@ class Topics(Section, kw_only=True):
     dead_letters: str = ""
     outcomes: Name | None = None
     keys: str = ""
+    alerts: str = ""
 
 
 class Tls(Section, kw_only=True):
@@ -113,6 +114,6 @@ class Kafka(Section, kw_only=True):
             raise ValueError('format = "avro" needs a [kafka.registry] table with its `url`')
 
     def name_topics(self, prefix: str) -> None:
-        for role in ("samples", "queries", "predictions", "dead_letters", "keys"):
+        for role in ("samples", "queries", "predictions", "dead_letters", "keys", "alerts"):
             if not getattr(self.topics, role):
                 setattr(self.topics, role, f"{prefix}.{role.replace('_', '-')}")

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, field
+from xxhash import xxh32_hexdigest
 
 from stream_knn.config.base import SECONDS, Name, Section, Share, Span
 from stream_knn.config.features import Feature
@@ -13,6 +14,7 @@ from stream_knn.config.targets import Target
 MAX_NEIGHBORS = 1000
 MAX_LISTED = 32
 MAX_HELD = 100_000_000
+_EVEN_ODDS = 0.5
 
 Count = Annotated[int, Meta(ge=1, le=MAX_HELD)]
 Scalar = str | int | float | bool
@@ -31,6 +33,7 @@ class Fields(Section, kw_only=True):
     label_time: Name | None = None
     due_time: Name | None = None
     key: Name | None = None
+    status: Name | None = None
     time_formats: list[Name] = field(default_factory=list)
 
 
@@ -39,6 +42,21 @@ class When(Section, kw_only=True):
     sample: Filter | None = None
     outcome: Filter | None = None
     forget: Filter | None = None
+    update: Filter | None = None
+    ask: Filter | None = None
+    cancel: Filter | None = None
+
+
+class Watch(Section, kw_only=True):
+    """An empty table turns timers and alerts on."""
+
+    target: Name | None = None
+    every: Span | None = None
+    alert_at: Share | None = None
+
+    def __post_init__(self) -> None:
+        if self.every == 0:
+            raise ValueError("`every` must be longer than zero")
 
 
 class JoinSettings(Section, kw_only=True):
@@ -96,6 +114,8 @@ class Config(Section, kw_only=True):
     targets: Annotated[dict[str, Target], Meta(min_length=1, max_length=32)]
     fields: Fields = field(default_factory=Fields)
     when: When = field(default_factory=When)
+    milestones: dict[Name, Name] = field(default_factory=dict)
+    watch: Watch | None = None
     join: JoinSettings = field(default_factory=JoinSettings)
     window: WindowSettings = field(default_factory=WindowSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
@@ -120,6 +140,41 @@ class Config(Section, kw_only=True):
         fits = all(each.cosine and (each.geometry == "number" or len(kinds) == 1) for each in kinds)
         if self.model.metric == "cosine" and not fits:
             raise ValueError('model.metric = "cosine" takes one vector feature, or only numbers')
+        if self.watch is not None and self.watched not in self.deadlines:
+            given = f"watch.target = {self.watch.target!r}" if self.watch.target else "[watch]"
+            raise ValueError(f'{given} needs a target of kind = "deadline"')
+
+    @property
+    def deadlines(self) -> list[str]:
+        return [name for name, target in self.targets.items() if target.kind == "deadline"]
+
+    @property
+    def watched(self) -> str | None:
+        """The target that timers and alerts follow; None without `[watch]`."""
+        if self.watch is None:
+            return None
+        return self.watch.target or next(iter(self.deadlines), None)
+
+    @property
+    def alert_at(self) -> float:
+        """The risk from which an item is at risk."""
+        if self.watch is None or self.watched is None:
+            return _EVEN_ODDS
+        return self.watch.alert_at or self.targets[self.watched].cutoff or _EVEN_ODDS
+
+    @property
+    def timed_targets(self) -> list[str]:
+        """The targets that are read off the distribution of the time at which an item ends."""
+        end = self.fields.label_time or "label_time"
+        return [
+            name
+            for name, target in self.targets.items()
+            if target.kind == "deadline" or (self.joins and target.end == end)
+        ]
+
+    @property
+    def has_stages(self) -> bool:
+        return self.fields.status is not None or bool(self.milestones)
 
     @property
     def joins(self) -> bool:
@@ -127,13 +182,21 @@ class Config(Section, kw_only=True):
         return (
             self.kafka.topics.outcomes is not None
             or self.when.outcome is not None
-            or any(target.kind == "deadline" for target in self.targets.values())
+            or self.when.update is not None
+            or self.when.cancel is not None
+            or bool(self.milestones or self.deadlines)
         )
 
     @property
     def width(self) -> int:
         """The number of columns of `Batch.values`."""
         return sum(feature.width for feature in self.features.values())
+
+    @property
+    def digest(self) -> str:
+        """Eight hex digits that change with the settings, but not with the name or the cluster."""
+        settings = self.to_dict() | {"name": None, "kafka": None}
+        return xxh32_hexdigest(msgspec.json.encode(settings))
 
     def to_dict(self) -> dict[str, Any]:
         """The config as plain data that `load_config` reads back."""

@@ -11,7 +11,7 @@ _YES = ("1", "true", "yes", "Yes", "YES", "y", "Y")
 _TARGET_KEYS = {
     "class": ((), ("field", "threshold", "costs", "positive", "balance")),
     "number": ((), ("field", "coverage")),
-    "deadline": ((), ("grace", "after", "threshold", "costs", "balance")),
+    "deadline": ((), ("grace", "after", "promise", "threshold", "costs", "balance")),
     "duration": (("from", "to"), ("unit", "coverage")),
 }
 
@@ -27,6 +27,7 @@ class Target(ColumnSettings, kw_only=True):
     kind: Literal["class", "number", "deadline", "duration"]
     grace: Span | None = None
     after: Span | None = None
+    promise: Literal["latest", "first"] = "latest"
     threshold: Share | None = None
     costs: Costs | None = None
     positive: Name = "1"

@@ -25,7 +25,7 @@ _MAX_DRIFT_EVENTS = 1000
 
 class EngineContext:
     def __init__(self, config: Config) -> None:
-        self.config = config
+        self.config, self.digest = config, config.digest
         self.encoding = FeatureEncoding(config)
         self.targets = list(config.targets.values())
         self.vocabulary = Vocabulary(config.joins)

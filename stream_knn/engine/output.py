@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stream_knn.alert import Alerts, Timing
 from stream_knn.arrays import Array, grown
 from stream_knn.batch import Rejection
 from stream_knn.engine.context import EngineContext
@@ -11,6 +12,7 @@ from stream_knn.prediction import (
     FEATURE_FLAGS,
     Answer,
     ClassNames,
+    Moment,
     PredictionCounts,
     Predictions,
     TargetColumns,
@@ -59,6 +61,7 @@ class OutputBuffers:
                 Answer.empty(count),
                 np.empty((count, 1 + model.adaptive, 0)),
                 (neighbors.slots if target.is_class else neighbors.labels)[at],
+                Timing.new(count) if target.kind == "deadline" else None,
             )
             for at, target in enumerate(context.targets)
         ]
@@ -71,6 +74,8 @@ class OutputBuffers:
         self.predictions = Predictions(
             np.empty(count, np.int64),
             np.empty(count, object),
+            Moment.new(count, time=np.nan),
+            np.empty(count, object),
             dict(zip(context.config.targets, self._columns, strict=True)),
             np.empty(shape[1:], object),
             neighbors.distances,
@@ -80,6 +85,8 @@ class OutputBuffers:
             features,
             model.adaptive,
             [],
+            Alerts.none(),
+            context.digest,
         )
 
     def enter(self, classes: list[ClassNames | None]) -> int:

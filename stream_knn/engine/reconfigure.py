@@ -9,7 +9,7 @@ from stream_knn.errors import ConfigError
 from stream_knn.features.encoding import FeatureEncoding
 
 # Keys that leave the meaning of a stored value as it was.
-_NEUTRAL = {"weight", "invalid", "threshold", "costs", "positive", "balance", "coverage"}
+_NEUTRAL = {"weight", "invalid", "threshold", "costs", "positive", "balance", "coverage", "promise"}
 # Model settings that are read afresh for every answer.
 _READ_AFRESH = {"neighbors", "false_alarm_rate", "recall", "max_keys", "weights"}
 

@@ -34,14 +34,20 @@ class Quality(msgspec.Struct, frozen=True):
 
 
 class DriftEvent(msgspec.Struct, frozen=True):
-    """The model stopped trusting its older samples."""
+    """The model stopped trusting its older samples or, if it names a stage, a pace has fallen."""
 
     key: str | None
     learned: int
     time: float | None
     horizon: int
     features: list[str]
-    """The features whose recent values moved most; empty if only the labels changed."""
+    """The features whose recent values moved most; empty if only the labels changed. For a pace,
+    the category feature that is affected, if only one of its values is."""
+    stage: str | None = None
+    """Empty for a stage with no status."""
+    category: str | None = None
+    pace: float | None = None
+    """The items that left the stage lately, over those that were expected to."""
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):

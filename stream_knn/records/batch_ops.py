@@ -18,7 +18,7 @@ def batch_of(columns: Sequence[Array]) -> Batch:
     roles, ids, time, label_time, values, starts, *rest = columns
     targets = starts.shape[1]
     keys = rest[targets] if len(rest) > targets else None
-    return Batch(roles, ids, keys, time, label_time, values, rest[:targets], starts)
+    return Batch(roles, ids, keys, time, label_time, values, rest[:targets], starts, None)
 
 
 def is_blank(column: Array) -> Array:
