@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 import msgspec
 import numpy as np
 from msgspec import UNSET, UnsetType
 
-from stream_knn.alert import Alerts, Timing
+from stream_knn.alert import Alerts, Eta, Timing, spell_times, spell_timings
 from stream_knn.arrays import Array
 from stream_knn.batch import Rejection
 from stream_knn.gc_pause import gc_paused
@@ -44,6 +44,8 @@ class Estimate(msgspec.Struct, gc=False):
     probabilities: dict[str, float] | UnsetType = UNSET
     interval: list[float] | UnsetType | None = UNSET
     vote: dict[str, float] | float | UnsetType | None = UNSET
+    due_time: str | UnsetType | None = UNSET
+    eta: Eta | UnsetType | None = UNSET
 
 
 class Neighbors(msgspec.Struct, gc=False):
@@ -62,10 +64,15 @@ class WindowStatus(msgspec.Struct, gc=False):
     horizon: int | UnsetType = UNSET
 
 
-class Prediction(msgspec.Struct, gc=False):
-    """The answer to one query."""
+class Prediction(msgspec.Struct, gc=False, kw_only=True):
+    """The answer for one item, at one moment of its life."""
 
     id: str
+    time: str | None
+    trigger: Literal["query", "update", "ask", "timer"]
+    status: str | UnsetType | None = UNSET
+    revision: int
+    model: str
     targets: dict[str, Estimate]
     neighbors: Neighbors
     low_support: bool
@@ -150,8 +157,8 @@ class TargetColumns:
 
     def take(self, rows: Array | slice) -> TargetColumns:
         columns: list[Any] = [self.class_lists, self.answers, self.shares, self.neighbor_labels]
-        columns.append(self.timings)
-        return TargetColumns(self.classes, *(c if c is None else c[rows] for c in columns))
+        taken: list[Any] = [c if c is None else c[rows] for c in (*columns, self.timings)]
+        return TargetColumns(self.classes, *taken)
 
     def among(self, classes: Sequence[str]) -> tuple[Array, Array]:
         """For a class target: each answer's position in `classes`, and their probabilities.
@@ -206,6 +213,9 @@ class TargetColumns:
                     _by_class(slots, shares[row][VOTES]) if adaptive else UNSET,
                 )
             )
+        if self.timings is not None:
+            for estimate, timing in zip(estimates, spell_timings(self.timings), strict=True):
+                estimate.due_time, estimate.eta = timing
         return estimates
 
 
@@ -255,14 +265,18 @@ class Predictions:
             **{name: getattr(self, name)[rows] for name in _COLUMNS},
         )
 
-    def to_list(self) -> list[Prediction]:
+    def to_list(self, has_stages: bool = False) -> list[Prediction]:
+        """With `Config.has_stages`, an item that has no status gets null rather than no field."""
         if len(self.rows) < _COLLECTED_AFTER:
-            return self._build()
+            return self._build(has_stages)
         with gc_paused():
-            return self._build()
+            return self._build(has_stages)
 
-    def _build(self) -> list[Prediction]:
+    def _build(self, has_stages: bool) -> list[Prediction]:
         predictions, adaptive, short = [], self.adaptive, []
+        moments, statuses = self.moments.tolist(), self.statuses.tolist()
+        no_status = None if has_stages else UNSET
+        times: list[str | None] = []
         neighbor_ids, distances = self.neighbor_ids.tolist(), self.distances.tolist()
         supports, counts = self.support.tolist(), self.counts.tolist()
         for row, id in enumerate(self.ids.tolist()):
@@ -272,8 +286,24 @@ class Predictions:
             if found < len(ids):
                 short.append((neighbors, found))
             window = WindowStatus(size, learned, horizon if adaptive else UNSET)
-            support = support if support == support else None
-            predictions.append(Prediction(id, {}, neighbors, False, [], support, window))
+            seconds, trigger, revision = moments[row]
+            if seconds == seconds and not times:  # A stream with no times pays for none.
+                times = spell_times(self.moments["time"])
+            prediction = Prediction(
+                id=id,
+                time=times[row] if times else None,
+                trigger=TRIGGERS[trigger],
+                status=statuses[row] or no_status,
+                revision=revision,
+                model=self.model,
+                targets={},
+                neighbors=neighbors,
+                low_support=False,
+                reasons=[],
+                support=support if support == support else None,
+                window=window,
+            )
+            predictions.append(prediction)
         for name, columns in self.targets.items():
             estimates, labels = columns.estimates(adaptive), columns.listed_labels()
             for row, each in enumerate(predictions):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from stream_knn.engine import Engine
-from tests.streams import EVERY_KIND, configure, every_kind, prequential
+from stream_knn.prediction import BY_QUERY, BY_TIMER
+from tests.streams import EVERY_KIND, configure, every_kind, prequential, queries
 
 
 def stream(rows=400, **settings):
@@ -51,3 +52,31 @@ def test_the_garbage_collector_is_left_as_it_was(enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+def test_a_prediction_says_which_moment_it_speaks_for():
+    config = configure({"x": "number"}, {"late": "deadline", "y": "class"})
+    predictions = Engine(config).process(queries(config, np.zeros((2, 1))))
+    predictions.moments[:] = [(np.nan, BY_QUERY, 0), (86400.5, BY_TIMER, 3)]
+    predictions.statuses[:] = None, "shipped"
+    predictions.targets["late"].timings[:] = [(np.nan,) * 4, (60, 0, 1, 1e20)]
+    first, second = (each.to_dict() for each in predictions.to_list(has_stages=True))
+    assert list(second.items())[1:6] == [
+        ("time", "1970-01-02T00:00:00.500000Z"),
+        ("trigger", "timer"),
+        ("status", "shipped"),
+        ("revision", 3),
+        ("model", config.digest),
+    ]
+    assert list(second["targets"]["late"].values())[-2:] == [
+        "1970-01-01T00:01:00Z",
+        {
+            "p10": "1970-01-01T00:00:00Z",
+            "p50": "1970-01-01T00:00:01Z",
+            "p90": "9999-12-31T23:59:59Z",
+        },
+    ]
+    late = first["targets"]["late"]
+    assert (first["time"], first["status"], late["due_time"], late["eta"]) == (None,) * 4
+    assert "eta" not in first["targets"]["y"]
+    assert "status" not in predictions.to_list()[0].to_dict()

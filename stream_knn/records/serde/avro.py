@@ -131,7 +131,8 @@ class AvroEncoder:
 
 def _topic_schema(config: Config, topic: str) -> Any:
     if topic not in TOPIC_ROLES:
-        return json.loads(files("stream_knn").joinpath("schemas/prediction.avsc").read_bytes())
+        name = "alert" if topic == "alerts" else "prediction"
+        return json.loads(files("stream_knn").joinpath(f"schemas/{name}.avsc").read_bytes())
     fields = RecordSchema(config).sent_fields(TOPIC_ROLES[topic])
     row = _record_schema("Record", _nest(fields))
     if config.kafka.envelope != "debezium":

@@ -25,6 +25,11 @@ def encoder(config: Config, topic: str = "predictions") -> Callable[[object], by
     return encode
 
 
+def alert_encoder(config: Config) -> Callable[[object], bytes]:
+    """Encodes an `Alert` for the alerts topic."""
+    return encoder(config, "alerts")
+
+
 def decoder(config: Config) -> Callable[[bytes], Any]:
     """Decodes a whole message to plain data. Raises one of `UNDECODABLE` for a bad one."""
     if config.kafka.format == "avro":
