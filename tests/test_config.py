@@ -28,6 +28,10 @@ BASE = {"features": {"x": "number"}, "targets": {"y": "class"}}
         ({"model": {"k": 3}}, "remove them, or set adaptive = false"),
         ({"model": {"metric": "minkowski"}}, "and `p` go together"),
         ({"model": {"metric": "cosine"}, "features": {"x": "category"}}, "or only numbers"),
+        ({"watch": {"every": "0s"}}, "`every` must be longer than zero"),
+        ({"watch": {}}, '[watch] needs a target of kind = "deadline"'),
+        ({"milestones": {"a": "at", "b": "at"}}, "milestones.a and .b both read 'at'"),
+        ({"milestones": {"sent": "x"}}, "features.x reads the same field as milestones.sent"),
         ({"name": "../elsewhere"}, "name = '../elsewhere': use only letters"),
     ],
 )

@@ -10,7 +10,7 @@ from stream_knn.arrays import Array
 from stream_knn.backtest.truth import OutcomeMatcher, Truth
 from stream_knn.batch import OUTCOME, QUERY, SAMPLE, Batch, Rejection
 from stream_knn.config import Config
-from stream_knn.records.batch_ops import batch_of, columns_of, has_label
+from stream_knn.records.batch_ops import batch_of, columns_of
 from stream_knn.records.coercion import CategoryText
 from stream_knn.records.files.event_order import EventOrder
 from stream_knn.records.files.external_sort import ExternalSorter
@@ -49,7 +49,6 @@ class Timeline:
                 self.categories[name] = CategoryValues(column, feature.field or name, {})
             column += feature.width
         self.queries = self.labels = self.early_labels = 0
-        self._label_role = OUTCOME if config.joins else SAMPLE
         self._sorter, self._refused = ExternalSorter(), set[int]()
         matcher = None if self.reader.itemized else OutcomeMatcher(self.truth)
         order = EventOrder(self.reader.timed)
@@ -80,17 +79,12 @@ class Timeline:
         self.reader.rejections.check(self.reader.path, self.reader.rows)
 
     def _events(self, part: FileBatch) -> ReplayBatch:
-        """Split each item into its query and, if it has a label, its outcome."""
+        """Split each item into its query, its milestones and, if it has ended, its end."""
         batch, truth = part.batch, self.truth.of(part.batch)
         items = batch.roles == ITEM
-        answered = items & has_label(batch)
-        if self.reader.label_timed:
-            answered &= ~np.isnan(batch.label_time)
+        answered = items & ((part.ends == SAMPLE) | (part.ends == OUTCOME))
         truth[items & ~answered] = np.nan
-        source = np.repeat(np.arange(len(batch)), 1 + answered)
-        batch.roles[items] = QUERY
-        events = batch.take(source)
-        events.roles[1:][source[1:] == source[:-1]] = self._label_role
+        events, source, _ = self.reader.events(part)
         self.queries += int(np.count_nonzero(events.roles == QUERY))
         self.labels += int(np.count_nonzero((events.roles == SAMPLE) | (events.roles == OUTCOME)))
         self.early_labels += int(np.count_nonzero(answered & (batch.label_time <= batch.time)))

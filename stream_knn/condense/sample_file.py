@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import FORGET, SAMPLE, Batch
+from stream_knn.batch import CANCEL, FORGET, SAMPLE, Batch
 from stream_knn.condense.selection import select
 from stream_knn.config import Config
 from stream_knn.errors import UserError
@@ -30,6 +30,7 @@ def condense_file(config: Config, path: Path, out: Path) -> Condensed:
     batches, numbers = zip(*((part.batch, part.rows) for part in reader), strict=True)
     events, rows = Batch.concatenate(batches), np.concatenate(numbers)
     order = np.argsort(EventOrder(reader.timed).keys(events, rows), kind="stable")
+    order = order[events.roles[order] != CANCEL]
     # Only an id's last event counts: a correction replaces a sample, and a forget removes it.
     last = np.fromiter(dict(zip(events.ids[order], range(len(order)), strict=True)).values(), int)
     standing = order[np.sort(last)]

@@ -81,6 +81,7 @@ def _textbook(config: Config, size: int, k: int) -> Config:
     """A model that holds every sample, and has no notion of time."""
     model = {"adaptive": False, "k": k, "weights": None, "neighbors": None, "projection": False}
     table = config.to_dict() | {"window": {"size": max(size, 1)}, "when": {}, "kafka": {}}
+    table |= {"milestones": {}, "watch": None}
     table["model"] |= model
     return load_config(table)
 

@@ -55,7 +55,7 @@ class Watch(Section, kw_only=True):
     alert_at: Share | None = None
 
     def __post_init__(self) -> None:
-        if self.every == 0:
+        if self.every is not None and not self.every:
             raise ValueError("`every` must be longer than zero")
 
 
@@ -143,6 +143,20 @@ class Config(Section, kw_only=True):
         if self.watch is not None and self.watched not in self.deadlines:
             given = f"watch.target = {self.watch.target!r}" if self.watch.target else "[watch]"
             raise ValueError(f'{given} needs a target of kind = "deadline"')
+        self._check_milestones()
+
+    def _check_milestones(self) -> None:
+        stages: dict[str, str] = {}
+        for stage, source in self.milestones.items():
+            if (other := stages.setdefault(source, stage)) != stage:
+                raise ValueError(f"milestones.{other} and .{stage} both read {source!r}; keep one")
+        stages.pop(self.fields.time or "time", None)  # That one is known from the start.
+        for name, feature in self.features.items():
+            for read in stages.keys() & {feature.field, feature.start, feature.end}:
+                raise ValueError(
+                    f"features.{name} reads the same field as milestones.{stages[read]}, which is "
+                    "not known when the item opens; remove the feature"
+                )
 
     @property
     def deadlines(self) -> list[str]:

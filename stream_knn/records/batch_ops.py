@@ -11,14 +11,16 @@ from stream_knn.batch import Batch
 def columns_of(batch: Batch) -> list[Array]:
     """Every array of a batch, in the order that `batch_of` takes."""
     fixed = [batch.roles, batch.ids, batch.time, batch.label_time, batch.values, batch.starts]
-    return [*fixed, *batch.labels, *([] if batch.keys is None else [batch.keys])]
+    # Either of these may be None, so a column of no width stands in its place.
+    nothing = np.empty((len(batch), 0))
+    optional = [nothing if each is None else each for each in (batch.keys, batch.statuses)]
+    return [*fixed, *optional, *batch.labels]
 
 
 def batch_of(columns: Sequence[Array]) -> Batch:
     roles, ids, time, label_time, values, starts, *rest = columns
-    targets = starts.shape[1]
-    keys = rest[targets] if len(rest) > targets else None
-    return Batch(roles, ids, keys, time, label_time, values, rest[:targets], starts, None)
+    keys, statuses = (each if each.ndim == 1 else None for each in rest[:2])
+    return Batch(roles, ids, keys, time, label_time, values, rest[2:], starts, statuses)
 
 
 def is_blank(column: Array) -> Array:
@@ -32,6 +34,11 @@ def is_blank(column: Array) -> Array:
 def has_label(batch: Batch) -> Array:
     labeled: Array = ~np.logical_and.reduce([is_blank(column) for column in batch.labels])
     return labeled
+
+
+def clear_labels(batch: Batch, rows: Array | int | slice) -> None:
+    for column in batch.labels:
+        column[rows] = None if column.dtype == object else np.nan
 
 
 def name_unnamed(batch: Batch, default_id: Callable[[int], str], first: int = 0) -> None:

@@ -30,6 +30,8 @@ Faults = dict[int, str]
 MAX_TEXT: Final = 256
 # Categories are only hashed, so they may be as long as a URL.
 MAX_CATEGORY: Final = 4096
+# Classes, keys and categories repeat. This many are remembered for a field, more than most have.
+CACHED_TEXTS: Final = 1024
 
 UNREADABLE: Final = (ValueError, TypeError, OverflowError)
 PLACEHOLDERS: Final = frozenset({"na", "n/a", "#n/a", "null", "\\n", "?", "-"})

@@ -2,10 +2,10 @@
 
 `convert` reads and checks each field as a column, and alone decides why a record cannot be used.
 `RowWriter` is a shortcut for a single record with nothing amiss, and hands any other to `convert`.
-Both read with the schema's rules, and both finish with `_stamp` and `_fill`.
+Both read with the schema's rules, and both finish with `_stamp`, `_fill` and `fit_to_roles`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from math import hypot, nan
 from struct import Struct
@@ -14,18 +14,28 @@ from typing import Any, Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import ASK, FORGET, MAX_MAGNITUDE, OUTCOME, SAMPLE, Batch
+from stream_knn.batch import ASK, CANCEL, FORGET, MAX_MAGNITUDE, OUTCOME, SAMPLE, UPDATE, Batch
 from stream_knn.records.batch_ops import columns_of, has_label, is_blank
-from stream_knn.records.coercion import UNREADABLE, Coercer, Column, Faults, Id, Text, show
+from stream_knn.records.category_names import NamedCategory
+from stream_knn.records.coercion import (
+    CACHED_TEXTS,
+    UNREADABLE,
+    Coercer,
+    Column,
+    Faults,
+    Id,
+    Text,
+    show,
+)
 from stream_knn.records.filters import SKIP
+from stream_knn.records.item_events import fit_to_roles, has_features
 from stream_knn.records.paths import Record, lookup
 from stream_knn.records.schema import ID_AT, KEY_AT, LABEL_TIME_AT, TIME_AT, Reading, RecordSchema
 from stream_knn.records.times import DAY
 
 # A time further ahead than this is a mistake, and would move the engine's clock for good.
 MAX_AHEAD: Final = DAY
-# Classes, keys and categories repeat. This many are remembered for a field, more than most have.
-_CACHED_TEXTS: Final = 1024
+_NO_ROWS: Final = slice(0)
 
 
 def convert(
@@ -42,7 +52,7 @@ def convert(
     faults: Faults = {}
     present = set(np.flatnonzero(np.bincount(roles)).tolist())
     read = [
-        _read_column(reading, columns.get(reading.field), roles, now + MAX_AHEAD, faults)
+        read_column(reading, columns.get(reading.field), roles, now + MAX_AHEAD, faults)
         if reading.used & present
         else reading.rule.blank
         for reading in schema.readings
@@ -51,10 +61,26 @@ def convert(
         _stamp(read, roles, stamps, np.where)
     batch = Batch.blank(schema.config, len(roles), SKIP)
     _fill(batch, slice(None), roles, read, schema, schema.copied)
+    if schema.shares_time or schema.config.has_stages or present & {UPDATE, ASK, CANCEL}:
+        fit_to_roles(schema, batch, slice(None), roles, np.flatnonzero)
+    if ASK in present:
+        _check_asks(schema, batch, faults)
     if present & {SAMPLE, OUTCOME}:
         for row in np.flatnonzero(_learns(roles) & ~has_label(batch)).tolist():
             faults.setdefault(row, schema.no_label)
     return batch, faults
+
+
+def holds_any(readings: Iterable[Reading], columns: Mapping[str, Column], among: Array) -> Array:
+    """Which records, of those that `among` marks, have something in any of these fields."""
+    empty = among.copy()
+    for each in readings:
+        if each.field in columns and empty.any():
+            read, causes = each.rule.plain.many(columns[each.field])
+            empty &= is_blank(read)
+            empty[[] if each.lenient else list(causes)] = False
+    holding: Array = among & ~empty
+    return holding
 
 
 def skip_unlabeled(schema: RecordSchema, batch: Batch, faults: Faults) -> None:
@@ -91,6 +117,8 @@ class RowWriter:
         # A record needs at least one reading of each of these groups.
         self._needed = [[at] for at, each in used.items() if role in each.needed]
         self._needed += [schema.labels] * _learns(role)
+        # The other roles read no field that could be taken for something else.
+        self._fits = role in (UPDATE, ASK, CANCEL) or (role == OUTCOME and schema.shares_time)
 
     def write(
         self,
@@ -129,6 +157,12 @@ class RowWriter:
         if stamp is not None:
             _stamp(read, self._role, stamp, lambda chosen, yes, no: yes if chosen else no)
         _fill(batch, row, self._role, read, self._schema, self._copied)
+        if self._fits:
+            fit_to_roles(self._schema, batch, row, self._role, lambda yes: row if yes else _NO_ROWS)
+            if self._role == ASK and read[ID_AT] is None:
+                is_keyless = batch.keys is not None and read[KEY_AT] is None
+                if is_keyless or not has_features(self._schema, batch, row):
+                    return self._write_as_column(record, now, batch, row, stamp)
         return None
 
     def _write_as_column(
@@ -141,7 +175,7 @@ class RowWriter:
         return faults.get(0)
 
 
-def _read_column(
+def read_column(
     reading: Reading, column: Column | None, roles: Array, latest: Array | float, faults: Faults
 ) -> Any:
     """Read one field of every record, adding to `faults` where a record's role depends on it."""
@@ -166,12 +200,22 @@ def _read_column(
     return read
 
 
+def _check_asks(schema: RecordSchema, batch: Batch, faults: Faults) -> None:
+    """An ask that names no item must describe one."""
+    unnamed = (batch.roles == ASK) & is_blank(batch.ids)
+    for row in np.flatnonzero(unnamed & ~has_features(schema, batch)).tolist():
+        faults.setdefault(row, f"{schema.id_field}: is missing, and so is every feature")
+    if batch.keys is not None:
+        for row in np.flatnonzero(unnamed & is_blank(batch.keys)).tolist():
+            faults.setdefault(row, f"{schema.config.fields.key}: is missing")
+
+
 def _stamp(read: list[Any], roles: Any, stamps: Any, where: Callable[..., Any]) -> None:
     """Give records with no time their stamps. A forget gets none: it must not age a backlog."""
     time, label_time, asks = read[TIME_AT], read[LABEL_TIME_AT], roles <= ASK
     timeless = (time != time) & (asks | (label_time != label_time))
     read[TIME_AT] = where(timeless & asks, stamps, time)
-    read[LABEL_TIME_AT] = where(timeless & _learns(roles), stamps, label_time)
+    read[LABEL_TIME_AT] = where(timeless & (_learns(roles) | (roles == CANCEL)), stamps, label_time)
 
 
 def _fill(
@@ -182,6 +226,8 @@ def _fill(
     batch.time[at], batch.label_time[at] = read[TIME_AT], read[LABEL_TIME_AT]
     if batch.keys is not None:
         batch.keys[at] = read[KEY_AT]
+    if batch.statuses is not None:
+        batch.statuses[at] = None if schema.status_at is None else read[schema.status_at]
     for columns, reading in copied:
         batch.values[at, columns] = read[reading]
     for column, formula, inputs in schema.computed:
@@ -197,5 +243,7 @@ def _learns(roles: Any) -> Any:
 
 
 def _cached(rule: Coercer) -> Callable[[Any], Any]:
+    if isinstance(rule, NamedCategory):
+        return rule.cached
     repeats = isinstance(rule, Text) and not isinstance(rule, Id)
-    return lru_cache(_CACHED_TEXTS, typed=True)(rule.one) if repeats else rule.one
+    return lru_cache(CACHED_TEXTS, typed=True)(rule.one) if repeats else rule.one

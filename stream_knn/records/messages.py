@@ -1,6 +1,6 @@
 """Turns a run of Kafka messages into a batch, setting aside each one that cannot be used."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Final, NamedTuple
 
@@ -8,12 +8,13 @@ import msgspec
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import FORGET, QUERY, Batch
+from stream_knn.batch import ASK, CANCEL, FORGET, QUERY, Batch
 from stream_knn.config import Config
 from stream_knn.records.batch_ops import name_unnamed
 from stream_knn.records.coercion import Column, Faults
 from stream_knn.records.conversion import MAX_AHEAD, RowWriter, convert
 from stream_knn.records.filters import SKIP
+from stream_knn.records.milestones import read_milestones, unfold
 from stream_knn.records.paths import lookup
 from stream_knn.records.schema import ALL_ROLES, RecordSchema
 from stream_knn.records.serde import connect, debezium
@@ -41,13 +42,15 @@ class RejectedMessage(NamedTuple):
     cause: str
     id: str | None
     is_query: bool
+    """Whether its sender expects an answer, as for an update or an ask too."""
 
 
 class Decoded(NamedTuple):
     batch: Batch
     """The usable messages, in order."""
     positions: Array
-    """int64: the message behind each row of the batch. A key that names two ids has two rows."""
+    """int64: the message behind each row of the batch, ascending. A message has several rows if it
+    has milestones, or if its key names two ids."""
     rejected: list[RejectedMessage]
     """A tombstone whose key is in doubt is here, and may have a row as well."""
     skipped: int
@@ -58,6 +61,7 @@ class MessageReader:
     def __init__(self, config: Config) -> None:
         self._config, self._schema = config, RecordSchema(config)
         self._changes, self._id_field = self._schema.debezium, self._schema.id_field
+        self.category_names: Mapping[float, str] = self._schema.category_names
         self._writers = {role: RowWriter(self._schema, role) for role in ALL_ROLES}
         self._fields = [*self._schema.fields, *self._schema.filters.fields]
         self._fields += [debezium.OPERATION] * self._changes
@@ -89,7 +93,7 @@ class MessageReader:
         assigned = self._schema.filters.assign(columns, len(values), roles)
         operations = columns[debezium.OPERATION] if self._changes else None
         if operations is not None:
-            debezium.adjust_roles(assigned, operations, self._config)
+            debezium.adjust_roles(assigned, columns, self._schema, QUERY in roles)
         elif tombstones:
             assigned[tombstones] = SKIP if roles == {QUERY} else FORGET
         if undecoded:
@@ -99,12 +103,16 @@ class MessageReader:
         second_ids = self._take_ids_from_keys(columns, key_of, assigned, doubts) if forgets else {}
         # A timestamp that is absent, or itself in the future, gives way to the wall clock.
         stamps = np.where((timestamps >= 0) & (timestamps <= now + MAX_AHEAD), timestamps, now)
-        batch, faults = self._convert(columns, assigned, np.minimum(stamps, now), stamps)
+        written = np.minimum(stamps, now)
+        reached, unread = read_milestones(self._schema, columns, assigned, written)
+        batch, faults = self._convert(columns, assigned, written, stamps)
+        faults |= unread
         if forgets:
             debezium.clear_false_times(batch, operations)
         rejected = []
         for at, cause in sorted((faults | undecoded | doubts).items()):
-            is_query = at not in doubts and (bool(assigned[at] == QUERY) or roles == {QUERY})
+            role = assigned.item(at)
+            is_query = at not in doubts and (role <= ASK or (roles == {QUERY} and role != CANCEL))
             id = None if at in doubts else batch.ids[at]
             rejected.append(RejectedMessage(at, cause, id, is_query))
         name_unnamed(batch, default_id)
@@ -115,6 +123,9 @@ class MessageReader:
             batch = batch.take(positions)
         dead = sum(bool(assigned[each.position] == SKIP) for each in rejected)
         skipped = len(values) - len(positions) - dead
+        if reached.size and not np.isnan(reached).all():
+            batch, sources, _ = unfold(self._schema, batch, reached[positions])
+            positions = positions[sources]
         if second_ids:
             batch, positions = _with_second_ids(batch, positions, second_ids)
         return Decoded(batch, positions, rejected, skipped)

@@ -1,46 +1,17 @@
 """Takes a config's fields out of a dict of arrays, or a pandas, Polars or Arrow table."""
 
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from stream_knn.batch import OUTCOME, SAMPLE, Batch
-from stream_knn.errors import RecordError, UserError
-from stream_knn.records.batch_ops import is_blank
+from stream_knn.errors import UserError
 from stream_knn.records.coercion import Column
-from stream_knn.records.conversion import convert, skip_unlabeled
-from stream_knn.records.paths import locate, lookup, no_column
-from stream_knn.records.rejections import RejectionLog
-from stream_knn.records.schema import RecordSchema
+from stream_knn.records.paths import locate, lookup
 
 
-def table_batch(schema: RecordSchema, table: Any, role: int) -> Batch:
-    """A table's rows as queries or samples. Raises RecordError if any of them cannot be used.
-
-    A sample with no target gets role SKIP. With the join, one with no features is an OUTCOME.
-    """
-    columns, count = table_columns(table, schema.fields)
-    roles = np.full(count, role, np.uint8)
-    if role == SAMPLE and schema.config.joins and count:
-        described = np.zeros(count, bool)
-        for each in schema.readings:
-            if each.field in columns and each.field in schema.feature_fields:
-                described |= ~is_blank(each.rule.many(columns[each.field])[0])
-        roles[~described] = OUTCOME
-    absent = [field for field in schema.feature_fields if field not in columns]
-    if absent and (not columns or role in roles):
-        raise RecordError(no_column(absent, [str(label) for label in _labeled(table)[1]]))
-    if role == SAMPLE and columns.keys().isdisjoint(schema.label_fields):
-        raise RecordError(schema.no_label)
-    batch, faults = convert(schema.with_day_order([columns]), columns, roles, time.time())
-    skip_unlabeled(schema, batch, faults)
-    if faults:
-        rejections = RejectionLog()
-        rejections.add_all(faults)
-        raise RecordError("; ".join(map(str, rejections.problems)))
-    return batch
+def column_labels(table: Any) -> list[str]:
+    return [str(label) for label in _labeled(table)[1]]
 
 
 def _labeled(table: Any) -> tuple[Any, list[Any]]:

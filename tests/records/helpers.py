@@ -80,5 +80,9 @@ def write_jsonl(path, records):
 def backtest(config, path, **options):
     """The predictions and the summary."""
     answers = []
-    result = replay(config, path, on_predictions=lambda p: answers.extend(p.to_list()), **options)
+
+    def keep(predictions):
+        answers.extend(predictions.to_list(config.has_stages))
+
+    result = replay(config, path, on_predictions=keep, **options)
     return answers, result.summary

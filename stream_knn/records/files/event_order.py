@@ -5,7 +5,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import FORGET, QUERY, Batch
+from stream_knn.batch import ASK, FORGET, Batch
 from stream_knn.event_time import event_times
 
 # More than twice the rows of any file, and small enough to stay exact in a float.
@@ -16,9 +16,10 @@ _FORGET_RANK: Final = 2
 class EventOrder:
     """Gives sort keys to the parts of one file, in turn. Without `timed`, that is file order.
 
-    At equal times labels come first, then queries, then forgets, each in file order. A label with
-    no time of its own follows its row's query directly. A forget with no time, such as a delete,
-    keeps its position: it follows every row above it, and precedes the rows of its id below it.
+    At equal times labels and cancels come first, then queries, updates and asks, then forgets, each
+    in file order. A label or cancel with no `label_time` follows its row's other events directly.
+    An ask or a forget with no time, such as a delete, keeps its position: it follows every row
+    above it. Such a forget also precedes the rows of its id below it.
     """
 
     def __init__(self, timed: bool) -> None:
@@ -28,21 +29,24 @@ class EventOrder:
 
     def keys(self, batch: Batch, rows: Array) -> Array:
         """Keys for events from these rows: time is the real part, and the other breaks ties."""
-        asks, forgets = batch.roles == QUERY, batch.roles == FORGET
+        asks, forgets = batch.roles <= ASK, batch.roles == FORGET
         keys = np.zeros(len(batch), np.complex128)
         keys.imag = 2 * rows + ~asks
         if self._timed and len(batch):
             dated = ~asks & ~np.isnan(batch.label_time)
             times = event_times(batch)
             ranks = np.where(forgets, _FORGET_RANK, ~dated)
-            self._place_deletes(batch.ids, forgets & np.isnan(times), times, ranks)
+            latest = np.fmax(np.fmax.accumulate(times), self._latest)
+            self._latest, timeless = latest[-1], np.isnan(times)
+            times[asks & timeless] = latest[asks & timeless]
+            self._place_deletes(batch.ids, forgets & timeless, times, ranks, latest)
             keys.real = times
             keys.imag += _RANK_STEP * ranks
         return keys
 
-    def _place_deletes(self, ids: Array, deletes: Array, times: Array, ranks: Array) -> None:
-        latest = np.fmax(np.fmax.accumulate(times), self._latest)
-        self._latest = latest[-1]
+    def _place_deletes(
+        self, ids: Array, deletes: Array, times: Array, ranks: Array, latest: Array
+    ) -> None:
         if not (self._deleted_at or deletes.any()):
             return
         for at, (id, is_delete) in enumerate(zip(ids.tolist(), deletes.tolist(), strict=True)):

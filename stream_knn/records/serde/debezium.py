@@ -1,14 +1,15 @@
 """Unwraps Debezium's change events to the rows that they describe."""
 
+from collections.abc import Mapping
 from typing import Any, Final
 
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import FORGET, OUTCOME, SAMPLE, Batch
-from stream_knn.config import Config
+from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, UPDATE, Batch
 from stream_knn.records.coercion import Column
 from stream_knn.records.filters import SKIP
+from stream_knn.records.schema import RecordSchema
 from stream_knn.records.serde.connect import MISMATCH, decode_logical
 
 # An unwrapped row holds its operation under the name that Debezium's own flattening gives it.
@@ -62,15 +63,21 @@ def wrap(row: dict[str, Any]) -> dict[str, Any]:
     return {"op": operation, "before" if operation == _DELETE else "after": row}
 
 
-def adjust_roles(roles: Array, operations: Column, config: Config) -> None:
+def adjust_roles(
+    roles: Array, columns: Mapping[str, Column], schema: RecordSchema, takes_queries: bool = True
+) -> None:
     """Apply what an event's operation says about the role that the filters gave its row."""
-    kinds = np.fromiter(operations, object, len(roles))
+    kinds = np.fromiter(columns[OPERATION], object, len(roles))
     # A deleted row still shows its last status, which must not ask or teach anything again.
     roles[np.equal(kinds, np.array(None)) | ((kinds == _DELETE) & (roles != FORGET))] = SKIP
     # A row that had its outcome before the snapshot never had a query, so it must stand alone.
     # With keys it cannot, since every shard reads every outcome.
-    if config.fields.key is None:
+    if schema.config.fields.key is None:
         roles[(kinds == _SNAPSHOT) & (roles == OUTCOME)] = SAMPLE
+    # Nor is a row that is seen for the first time open yet, so there `when.query` wins.
+    new = ((kinds == _SNAPSHOT) | (kinds == _CREATE)) & (roles == UPDATE)
+    if takes_queries and new.any():
+        roles[new] = schema.filters.winners(columns, len(roles), {QUERY}, UPDATE)[new]
 
 
 def clear_false_times(batch: Batch, operations: Column | None) -> None:

@@ -1,12 +1,8 @@
 import pytest
 
 from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE
-from stream_knn.records.files.outbox import Outbox
 from tests.records.helpers import PARCELS, configure, parcels, read, seconds, write_csv
-
-
-def sent(config, path, topic):
-    return [each.record for records in Outbox(config, path, topic) for each in records]
+from tests.records.lives import sent
 
 
 @pytest.mark.parametrize(

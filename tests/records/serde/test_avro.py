@@ -1,19 +1,24 @@
 import base64
+import io
 import json
 from datetime import UTC, datetime
 from decimal import Decimal
 
+import fastavro
 import pytest
 from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from stream_knn import Model
+from stream_knn.batch import QUERY
 from stream_knn.records.files.outbox import Outbox
-from stream_knn.records.serde.codecs import decoder, encoder
+from stream_knn.records.serde.codecs import alert_encoder, decoder, encoder
 from stream_knn.records.serde.errors import RegistryUnavailable
 from tests.records.helpers import PLAIN, configure, read, write_csv
+from tests.records.lives import TABLE, row, sent, story
 from tests.records.registry import Registry
+from tests.test_alert import two_alerts
 
 AT = datetime(2025, 1, 1, tzinfo=UTC)
 DECIMAL = {"type": "bytes", "logicalType": "decimal", "precision": 6, "scale": 2}
@@ -101,3 +106,41 @@ def test_credentials_come_from_the_environment(registry, message, monkeypatch):
     monkeypatch.setenv("STREAM_KNN_REGISTRY_PASSWORD", "a:b")
     decoder(avro(registry))(message)
     assert f"Basic {base64.b64encode(b'reader:a:b').decode()}" in registry.logins
+
+
+@pytest.mark.parametrize("form", ["json", "msgpack", "avro"])
+def test_an_alert_is_the_same_in_every_format(registry, form):
+    config = avro(registry) if form == "avro" else configure(kafka={"format": form})
+    for alert in two_alerts().to_list(has_stages=True):
+        assert decoder(config)(alert_encoder(config)(alert)) == alert.to_dict()
+    assert list(registry.subjects) == ["model.alerts-value"] * (form == "avro")
+
+
+def test_a_deadlines_times_are_text_and_older_messages_still_resolve(registry):
+    model = Model.from_config(PLAIN | {"targets": {"late": "deadline"}})
+    prediction = model.predict_one({"x": 3})
+    estimate, [alert, _] = prediction.targets["late"], two_alerts().to_list()
+    prediction.time, estimate.due_time, estimate.eta = alert.time, alert.due_time, alert.eta
+    read_back = decoder(avro(registry))(encoder(avro(registry))(prediction))
+    assert without_nulls(read_back) == without_nulls(prediction.to_dict())
+
+    value = {"type": "record", "name": "Estimate", "fields": [{"name": "value", "type": "string"}]}
+    fields = {"id": "string", "targets": {"type": "map", "values": value}}
+    oldest = SCHEMA | {"name": "stream_knn.Prediction"}
+    oldest["fields"] = [{"name": name, "type": kind} for name, kind in fields.items()]
+    body = io.BytesIO()
+    fastavro.schemaless_writer(body, oldest, {"id": "a", "targets": {"late": {"value": "1"}}})
+    body.seek(0)
+    resolved = fastavro.schemaless_reader(body, oldest, json.loads(registry.schemas[0]))
+    assert without_nulls(resolved) == {"id": "a", "targets": {"late": {"value": "1"}}}
+
+
+def test_a_table_with_milestones_can_be_sent_as_avro(registry, tmp_path):
+    config = avro(registry, **TABLE)
+    path = write_csv(tmp_path / "a.csv", [row("a", "canceled", 0, 1)])
+    messages = list(map(encoder(config, "queries"), sent(config, path, "queries")))
+    assert story(read(config, messages, [QUERY]).batch) == [
+        ("a", "query", None, 0),
+        ("a", "update", "approved", 1),
+        ("a", "cancel", None, 1),
+    ]
