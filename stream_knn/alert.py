@@ -1,5 +1,6 @@
 """What the engine says when an item's standing changes: `Alerts` as columns, and one `Alert`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Final, Literal, Self
@@ -73,24 +74,32 @@ class Alerts:
     """A batch's alerts, in order."""
 
     ids: Array
-    statuses: Array
-    """object [n], of str or None."""
+    statuses: Array | None
+    """object [n], of str or None. None unless `Config.has_stages`."""
     entries: Structs[AlertEntry]
 
     @classmethod
     def none(cls) -> Self:
-        return cls(np.empty(0, object), np.empty(0, object), AlertEntry.new(0))
+        return cls(np.empty(0, object), None, AlertEntry.new(0))
+
+    @staticmethod
+    def concatenate(parts: Sequence[Alerts]) -> Alerts:
+        parts = [each for each in parts if len(each)] or parts[:1]
+        statuses = [each.statuses for each in parts if each.statuses is not None]
+        entries: Any = np.concatenate([each.entries for each in parts], dtype=AlertEntry.dtype)
+        ids = np.concatenate([each.ids for each in parts])
+        return Alerts(ids, np.concatenate(statuses) if statuses else None, entries)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def take(self, rows: Array | slice) -> Alerts:
-        return Alerts(self.ids[rows], self.statuses[rows], self.entries[rows])
+        statuses = None if self.statuses is None else self.statuses[rows]
+        return Alerts(self.ids[rows], statuses, self.entries[rows])
 
-    def to_list(self, has_stages: bool = False) -> list[Alert]:
-        """With `Config.has_stages`, an item that has no status gets null rather than no field."""
-        entries, no_status = self.entries, None if has_stages else UNSET
-        ids, statuses = self.ids.tolist(), self.statuses.tolist()
+    def to_list(self) -> list[Alert]:
+        entries, ids = self.entries, self.ids.tolist()
+        statuses = None if self.statuses is None else self.statuses.tolist()
         times, timings = spell_times(entries["time"]), spell_timings(entries["timing"])
         figures = entries[["change", "risk", "revision"]].tolist()
         return [
@@ -99,7 +108,7 @@ class Alerts:
                 time=times[row],
                 change=CHANGES[change],
                 risk=risk if risk == risk else None,
-                status=statuses[row] or no_status,
+                status=UNSET if statuses is None else statuses[row],
                 revision=revision,
                 due_time=timings[row][0],
                 eta=timings[row][1],

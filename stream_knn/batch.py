@@ -14,11 +14,12 @@ from stream_knn.config import Config
 QUERY: Final = 0  # answered; moves the clock, and waits in the join as an open item
 HOLD: Final = 1  # a query that is not to be answered here
 UPDATE: Final = 2  # changes an open item, which is answered again
-ASK: Final = 3  # answered from its own features, an open item's or both; changes no state
-SAMPLE: Final = 4
-OUTCOME: Final = 5
-CANCEL: Final = 6  # closes an open item with no outcome
-FORGET: Final = 7
+DRY_QUERY: Final = 3  # a query that is only answered: it has no id, or was applied before
+ASK: Final = 4  # answered from its own features, an open item's or both; changes no state
+SAMPLE: Final = 5
+OUTCOME: Final = 6
+CANCEL: Final = 7  # closes an open item with no outcome
+FORGET: Final = 8
 
 # Larger magnitudes would overflow when differences are squared and summed in float32.
 MAX_MAGNITUDE: Final = 1e30

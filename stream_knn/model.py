@@ -9,7 +9,7 @@ from typing import Any, Final, Self
 import numpy as np
 
 from stream_knn.alert import Alert
-from stream_knn.batch import ASK, CANCEL, FORGET, OUTCOME, QUERY, SAMPLE, UPDATE, Batch
+from stream_knn.batch import ASK, CANCEL, DRY_QUERY, FORGET, OUTCOME, QUERY, SAMPLE, UPDATE, Batch
 from stream_knn.config import Config, load_config
 from stream_knn.engine import DriftEvent, Engine, Stats
 from stream_knn.errors import ConfigError, RecordError, UserError
@@ -18,7 +18,6 @@ from stream_knn.records.answers import Inbox, not_open, own_answers
 from stream_knn.records.calls import PREDICTED_AS, CallEvents, record_events, table_events
 from stream_knn.records.coercion import show
 from stream_knn.records.conversion import RowWriter
-from stream_knn.records.filters import ANONYMOUS
 from stream_knn.records.paths import Record, lookup
 from stream_knn.records.schema import ALL_ROLES, RecordSchema
 from stream_knn.state.snapshot import read_snapshot, write_snapshot
@@ -97,7 +96,7 @@ class Model:
 
     def predict_one(self, record: Record) -> Prediction:
         """Answer a query. With the join on, one that has an id is held for its outcome."""
-        role = ANONYMOUS if self._joins and lookup(record, self._id_field) is None else QUERY
+        role = DRY_QUERY if self._joins and lookup(record, self._id_field) is None else QUERY
         if self._follows_items:
             role = PREDICTED_AS.get(self._schema.filters.winner(record), role)
         answer, batch, row = self._answer(record, role)
@@ -110,7 +109,7 @@ class Model:
     def predict_many(self, table: Any) -> list[Prediction]:
         """Answer each row of a table, as `predict_one` would."""
         events = table_events(self._schema, table, QUERY, self._name_query)
-        answers = own_answers(self._process(events), events.sources, self._has_stages)
+        answers = own_answers(self._process(events), events.sources)
         lasts = np.flatnonzero(np.diff(events.sources, append=-1)).tolist()
         if len(answers) == len(lasts):
             return list(answers.values())
@@ -217,14 +216,14 @@ class Model:
         """The record's own answer if it gets one, and the batch and row of its last event."""
         if role < ASK and self._has_stages and self._has_milestones(record):
             events = record_events(self._schema, record, role, self._name_query)
-            answers = own_answers(self._process(events, alone=True), events.sources, True)
+            answers = own_answers(self._process(events, alone=True), events.sources)
             return answers.get(0), events.batch, len(events.batch) - 1
         row = self._put(record, role)
         predictions = self._flush(row)
         if predictions.rows.tolist() == [row]:  # as is usual
-            [answer] = predictions.to_list(self._has_stages)
+            [answer] = predictions.to_list()
             return None if answer.trigger == "timer" else answer, self._buffer, row
-        return own_answers(predictions, _BUFFER_ROWS, self._has_stages).get(row), self._buffer, row
+        return own_answers(predictions, _BUFFER_ROWS).get(row), self._buffer, row
 
     def _put(self, record: Record, role: int) -> int:
         """Check a record and write it into the next free row of the buffer, which is returned."""
@@ -233,8 +232,6 @@ class Model:
         row = self._waiting
         if cause := self._writers[role].write(record, time.time(), self._buffer, row):
             raise RecordError(cause)
-        if role == ANONYMOUS:
-            self._buffer.roles[row] = role = ASK
         if (ids := self._buffer.ids)[row] is None:
             ids[row] = self._name_query() if role <= ASK else self._name_sample()
         self._waiting = row + 1

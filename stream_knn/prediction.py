@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 
 from stream_knn.alert import Alerts, Eta, Timing, spell_times, spell_timings
-from stream_knn.arrays import Array
+from stream_knn.arrays import Array, grown
 from stream_knn.batch import Rejection
 from stream_knn.gc_pause import gc_paused
 from stream_knn.structs import Struct, Structs
@@ -32,7 +32,7 @@ BY_QUERY, BY_UPDATE, BY_ASK, BY_TIMER = range(len(TRIGGERS))
 # About this many predictions have the lists and dicts that set off a garbage collection.
 _COLLECTED_AFTER: Final = 100
 _COLUMNS: Final = (
-    *("rows", "ids", "moments", "statuses"),
+    *("rows", "ids", "moments"),
     *("neighbor_ids", "distances", "support", "flags", "counts"),
 )
 
@@ -160,6 +160,22 @@ class TargetColumns:
         taken: list[Any] = [c if c is None else c[rows] for c in (*columns, self.timings)]
         return TargetColumns(self.classes, *taken)
 
+    @staticmethod
+    def concatenate(parts: Sequence[TargetColumns], class_lists: Array) -> TargetColumns:
+        classes = [names for each in parts for names in each.classes or ()]
+        slots = max(each.shares.shape[2] for each in parts)
+        answers: Any = np.concatenate([each.answers for each in parts])
+        timings = [each.timings for each in parts if each.timings is not None]
+        joined: Any = np.concatenate(timings) if timings else None
+        return TargetColumns(
+            None if parts[0].classes is None else classes,
+            class_lists,
+            answers,
+            np.concatenate([grown(each.shares, (*each.shares.shape[:2], slots)) for each in parts]),
+            np.concatenate([each.neighbor_labels for each in parts]),
+            joined,
+        )
+
     def among(self, classes: Sequence[str]) -> tuple[Array, Array]:
         """For a class target: each answer's position in `classes`, and their probabilities.
 
@@ -232,8 +248,8 @@ class Predictions:
     another item's outcome, and for an update that had waited it is the item's query."""
     ids: Array
     moments: Structs[Moment]
-    statuses: Array
-    """object [n], of str or None."""
+    statuses: Array | None
+    """object [n], of str or None. None unless `Config.has_stages`."""
     targets: dict[str, TargetColumns]
     neighbor_ids: Array
     """object [n, listed]; only the first `found` of a row are neighbors."""
@@ -262,20 +278,41 @@ class Predictions:
         return replace(
             self,
             targets={name: columns.take(rows) for name, columns in self.targets.items()},
+            statuses=None if self.statuses is None else self.statuses[rows],
             **{name: getattr(self, name)[rows] for name in _COLUMNS},
         )
 
-    def to_list(self, has_stages: bool = False) -> list[Prediction]:
-        """With `Config.has_stages`, an item that has no status gets null rather than no field."""
-        if len(self.rows) < _COLLECTED_AFTER:
-            return self._build(has_stages)
-        with gc_paused():
-            return self._build(has_stages)
+    @staticmethod
+    def concatenate(parts: Sequence[Predictions]) -> Predictions:
+        first, statuses = parts[0], [each.statuses for each in parts if each.statuses is not None]
+        columns: dict[str, Any] = {
+            name: np.concatenate([getattr(each, name) for each in parts]) for name in _COLUMNS
+        }
+        lists = [max(len(t.classes or ()) for t in each.targets.values()) for each in parts]
+        class_lists = columns["counts"]["class_list"]
+        class_lists += np.repeat(np.cumsum([0, *lists[:-1]]), [len(each) for each in parts])
+        return replace(
+            first,
+            targets={
+                name: TargetColumns.concatenate([each.targets[name] for each in parts], class_lists)
+                for name in first.targets
+            },
+            statuses=np.concatenate(statuses) if statuses else None,
+            refused=sorted({rejection for each in parts for rejection in each.refused}),
+            alerts=Alerts.concatenate([each.alerts for each in parts]),
+            **columns,
+        )
 
-    def _build(self, has_stages: bool) -> list[Prediction]:
+    def to_list(self) -> list[Prediction]:
+        if len(self.rows) < _COLLECTED_AFTER:
+            return self._build()
+        with gc_paused():
+            return self._build()
+
+    def _build(self) -> list[Prediction]:
         predictions, adaptive, short = [], self.adaptive, []
-        moments, statuses = self.moments.tolist(), self.statuses.tolist()
-        no_status = None if has_stages else UNSET
+        moments = self.moments.tolist()
+        statuses = None if self.statuses is None else self.statuses.tolist()
         times: list[str | None] = []
         neighbor_ids, distances = self.neighbor_ids.tolist(), self.distances.tolist()
         supports, counts = self.support.tolist(), self.counts.tolist()
@@ -293,7 +330,7 @@ class Predictions:
                 id=id,
                 time=times[row] if times else None,
                 trigger=TRIGGERS[trigger],
-                status=statuses[row] or no_status,
+                status=UNSET if statuses is None else statuses[row],
                 revision=revision,
                 model=self.model,
                 targets={},

@@ -13,11 +13,15 @@ A kernel reads and writes `clocks[0].seen`. Python uses NumPy's own `clocks["see
 
 import inspect
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self, cast, overload
+from typing import Annotated, Any, ClassVar, Self, cast, overload
 
 import numpy as np
 
 from stream_knn.arrays import Array
+
+# Narrow fields, for state that is kept for millions of items. Order them so as to need no padding.
+Int32 = Annotated[int, np.int32]
+Float32 = Annotated[float, np.float32]
 
 
 class Structs[S](np.ndarray[Any, Any]):
@@ -48,6 +52,7 @@ class Struct:
                 else:
                     # A flag is as wide as a number, since padding would be saved uninitialized.
                     dtype = {Array: None, bool: np.int64, int: np.int64}.get(kind, kind)
+                    [dtype] = getattr(kind, "__metadata__", [dtype])
                     values[name] = np.asarray(getattr(cls, name, 0), dtype)
         fields = [(name, value.dtype, value.shape) for name, value in values.items()]
         cls.dtype = np.dtype(fields, align=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba.core import event
 
-from stream_knn.batch import FORGET, QUERY, SAMPLE, Batch, Transit
+from stream_knn.batch import ASK, FORGET, OUTCOME, QUERY, SAMPLE, Batch, Transit
 from stream_knn.config import Config, load_config
 from stream_knn.engine import Engine
 from stream_knn.event_time import event_times
@@ -25,6 +25,7 @@ COMPILING = "compiling kernels, for about half a minute; " + (
 # Enough samples to seal a segment or to search a graph, and enough queries to set that off.
 _SAMPLES = 3000
 _QUERIES = 200
+_ITEMS = 400  # enough to fit a stage, and to find a disruption
 
 
 class _Needs(NamedTuple):
@@ -35,6 +36,7 @@ class _Needs(NamedTuple):
     cells: bool = False
     joins: bool = False
     keyed: bool = False
+    curves: bool = False
 
 
 _loaded: set[_Needs] = set()
@@ -56,7 +58,7 @@ class _FirstCompile(event.Listener):  # type: ignore[misc]
 
 def warm_up(on_compile: Callable[[], object], config: Config | None = None) -> None:
     """Load or compile the kernels for `config`, or all. Calls `on_compile` before compiling."""
-    wanted = [_needs(config)] if config else [_Needs(True, True, True, True, True), _Needs()]
+    wanted = [_needs(config)] if config else [_Needs(*[True] * len(_Needs._fields)), _Needs()]
     with event.install_listener("numba:compile", _FirstCompile(on_compile)), gc_paused():
         for needs in wanted:
             if needs not in _loaded:
@@ -67,7 +69,8 @@ def warm_up(on_compile: Callable[[], object], config: Config | None = None) -> N
 def _needs(config: Config) -> _Needs:
     model, approximate = config.model, may_approximate(config)
     cells = approximate and model.index == "auto"
-    return _Needs(model.adaptive, approximate, cells, config.joins, bool(config.fields.key))
+    keyed, curves = bool(config.fields.key), bool(config.timed_targets)
+    return _Needs(model.adaptive, approximate, cells, config.joins, keyed, curves)
 
 
 def _rehearse(needs: _Needs) -> None:
@@ -79,8 +82,10 @@ def _rehearse(needs: _Needs) -> None:
     duration = {"kind": "duration", "from": "a", "to": "b"}
     config = load_config(
         {
-            "features": {"x": {"kind": "cyclic", "period": 10 * _SAMPLES}},
-            "targets": {"number": duration, "class": "deadline" if needs.joins else "class"},
+            "features": {"x": {"kind": "cyclic", "period": 10 * _SAMPLES}, "kind": "category"},
+            "targets": {"number": duration, "class": "deadline" if needs.curves else "class"},
+            "when": {"outcome": {}} if needs.joins else {},
+            "watch": {} if needs.curves else None,
             "fields": {"key": "key"} if needs.keyed else {},
             "model": {"adaptive": needs.adaptive, "index": "hnsw" if needs.graphs else "exact"},
         }
@@ -93,4 +98,18 @@ def _rehearse(needs: _Needs) -> None:
         batch.keys[:] = ""
     engine = Engine(config)
     engine.process(batch, Transit(event_times(batch), np.inf, np.ones(1, np.int64), np.zeros(1)))
+    if needs.curves:
+        engine.process(_stalling_items(config))
     Engine.from_state(config, engine.state())
+
+
+def _stalling_items(config: Config) -> Batch:
+    """Items that each end at the next one's query, until one kind of them stops ending."""
+    batch, item = Batch.blank(config, 2 * _ITEMS, QUERY), np.arange(2 * _ITEMS) // 2
+    batch.ids[:] = (_SAMPLES + item).astype(str).tolist()
+    batch.roles[1::2] = np.where((item[1::2] % 2 == 0) & (item[1::2] > _ITEMS // 2), ASK, OUTCOME)
+    batch.values[:, 1], batch.time[:], batch.starts[:, 1] = item % 2, item, item + 2
+    batch.label_time[:] = batch.labels[1][:] = item + 1
+    if batch.keys is not None:
+        batch.keys[:] = "items"
+    return batch

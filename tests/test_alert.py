@@ -25,7 +25,7 @@ def two_alerts():
 
 
 def test_an_alert_has_its_fields_in_order_and_null_for_what_is_unknown():
-    first, second = (each.to_dict() for each in two_alerts().to_list(has_stages=True))
+    first, second = (each.to_dict() for each in two_alerts().to_list())
     assert list(first.items()) == [
         ("id", "a"),
         ("time", "2025-03-04T12:00:00Z"),

@@ -60,7 +60,7 @@ def test_a_prediction_says_which_moment_it_speaks_for():
     predictions.moments[:] = [(np.nan, BY_QUERY, 0), (86400.5, BY_TIMER, 3)]
     predictions.statuses[:] = None, "shipped"
     predictions.targets["late"].timings[:] = [(np.nan,) * 4, (60, 0, 1, 1e20)]
-    first, second = (each.to_dict() for each in predictions.to_list(has_stages=True))
+    first, second = (each.to_dict() for each in predictions.to_list())
     assert list(second.items())[1:6] == [
         ("time", "1970-01-02T00:00:00.500000Z"),
         ("trigger", "timer"),

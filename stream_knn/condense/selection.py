@@ -8,7 +8,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.backtest.truth import Truth
-from stream_knn.batch import ASK, SAMPLE, Batch
+from stream_knn.batch import DRY_QUERY, SAMPLE, Batch
 from stream_knn.config import Config, load_config
 from stream_knn.engine import Engine
 from stream_knn.prediction import TOO_FEW, Predictions
@@ -96,7 +96,7 @@ def _timeless(samples: Batch) -> Batch:
 
 def _asked(samples: Batch) -> Batch:
     asked = samples.take(slice(None))
-    asked.roles = np.full(len(samples), ASK, np.uint8)
+    asked.roles = np.full(len(samples), DRY_QUERY, np.uint8)
     return asked
 
 

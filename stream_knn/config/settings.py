@@ -187,6 +187,16 @@ class Config(Section, kw_only=True):
         ]
 
     @property
+    def has_only_curves(self) -> bool:
+        """Whether an open item can be answered with no search of the window of samples.
+
+        A duration that starts later than its item does is left to the window until it has started.
+        """
+        starts = {target.start for target in self.targets.values()}
+        is_all_timed = len(self.timed_targets) == len(self.targets)
+        return is_all_timed and starts <= {None, self.fields.time or "time"}
+
+    @property
     def has_stages(self) -> bool:
         return self.fields.status is not None or bool(self.milestones)
 

@@ -5,6 +5,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from stream_knn.arrays import Array
 from stream_knn.config import Config
 from stream_knn.config.settings import MAX_LISTED
 from stream_knn.engine.stats import Counters, DriftEvent
@@ -30,8 +31,9 @@ class EngineContext:
         self.targets = list(config.targets.values())
         self.vocabulary = Vocabulary(config.joins)
         self.retired = Counters.new()
-        """The counts of the keys whose models have gone."""
-        self.drift_events: deque[DriftEvent] = deque(maxlen=_MAX_DRIFT_EVENTS)
+        """The counts that no learner holds, such as those of the keys whose models have gone."""
+        self.drift_events: deque[tuple[DriftEvent, float | None]] = deque(maxlen=_MAX_DRIFT_EVENTS)
+        """Each with the code of the category that it concerns, whose name the engine lacks."""
 
         adaptive = config.model.adaptive
         nested = [horizon for horizon in HORIZONS if adaptive and horizon < config.window.size]
@@ -49,3 +51,13 @@ class EngineContext:
         """Where the id of each sample that a round added is; see `apply_events`."""
         self.forecast_scratch: dict[int, Any] = {}
         """For the adaptive estimator, by the number of slots for classes."""
+
+    def report_disruption(self, event: DriftEvent, category: float | None) -> None:
+        self.drift_events.append((event, category))
+        self.retired["drift_events"] += 1
+
+    def statuses(self, codes: Array) -> Array | None:
+        """The text of each status, or None if the config has no stages."""
+        if not self.config.has_stages:
+            return None
+        return np.fromiter(map(self.vocabulary.codes.texts.get, codes.tolist()), object, len(codes))

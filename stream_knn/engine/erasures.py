@@ -7,7 +7,7 @@ These later events of a forgotten id are ignored:
 
 - Any that was written before the forgetting. In a backlog, a tombstone can overtake its item.
 - A query that is no newer than the forgotten item, since it is that item's, late or repeated.
-- An outcome, unless a newer query or sample has begun the item again.
+- An outcome, an update or a cancel, unless a newer query or sample has begun the item again.
 """
 
 from typing import Final, NamedTuple
@@ -15,8 +15,9 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import ASK, FORGET, SAMPLE
+from stream_knn.batch import ASK, FORGET, SAMPLE, UPDATE
 from stream_knn.engine.events import EventHeader, Events, has_features
+from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import helper, inline, kernel
 from stream_knn.jit.hashmap import ABSENT, Bucket, HashMap, lookup, new_map, put, put_all, remove
 from stream_knn.structs import Struct, Structs, assign
@@ -123,13 +124,14 @@ def screen(log: ErasureLog, event: EventHeader, scalars: Array, vector: Array) -
         return
     entry = log.entries[row]
     is_ignored = event.written_at < entry.erased_at
-    if event.role < ASK:
+    if event.role < UPDATE:
         is_ignored |= entry.state != _REVIVED and event.time <= entry.item_time
         if is_ignored and entry.state == _UNMET:
             entry.state, entry.item_time = _MET, event.time
     elif event.role != SAMPLE or not has_features(scalars, vector):
         is_ignored |= entry.state != _REVIVED
     if is_ignored:
+        event.answer = NONE if event.role == UPDATE else event.answer
         event.role = ASK
     else:
         entry.state = _REVIVED

@@ -12,7 +12,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import ASK, FORGET, HOLD, Batch
+from stream_knn.batch import ASK, CANCEL, DRY_QUERY, FORGET, HOLD, UPDATE, Batch
 from stream_knn.engine.clock import CLOCK_MEMORY, Clock, advance
 from stream_knn.engine.context import EngineContext
 from stream_knn.engine.events import EventHeader, Events
@@ -20,9 +20,11 @@ from stream_knn.event_time import event_time
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import kernel
 from stream_knn.jit.hashmap import hash_ids
+from stream_knn.prediction import BY_ASK, BY_QUERY, BY_UPDATE, Moment, Predictions
 from stream_knn.structs import Struct, Structs
 
 _NO_TIMESTAMPS: Final = np.empty(0)
+_NO_ANSWERS: Final = np.empty(0, np.int64), Moment.new(0)
 
 
 class StreamClocks(Struct):
@@ -47,19 +49,25 @@ class EventEncoder:
         self.events = Events.allocate(size, context.encoding, len(context.targets))
         self._models, self._labels = self.events.headers["model"], list(self.events.labels.T)
         self._models[...] = 0  # without keys it is never written, yet the join saves it
+        self.events.headers["status"] = np.nan
         self._id_hashes, self._codes = np.empty(size, np.int64), np.empty(size)
         # Packing takes in Python's numbers several times faster than NumPy does.
         self._pack_hashes = partial(struct.Struct(f"{size}Q").pack_into, self._id_hashes.data, 0)
         self._pack_codes = partial(struct.Struct(f"{size}d").pack_into, self._codes.data, 0)
 
-    def encode(self, batch: Batch, timestamps: Array | None, answered: Array) -> None:
-        """Fill in the events, and list in `answered` the rows that get a prediction."""
+    def encode(
+        self, batch: Batch, timestamps: Array | None, predictions: Predictions | None
+    ) -> None:
+        """Fill in the events. With no join to do so, also say which `predictions` they get."""
         headers, scalars, vectors, _ = self.events
         for at, given in enumerate(batch.labels):
             if given.dtype == object:
                 self._pack_codes(*map(self._vocabulary.codes.__getitem__, given.tolist()))
                 given = self._codes
             self._labels[at][...] = given
+        if batch.statuses is not None:
+            self._pack_codes(*map(self._vocabulary.codes.__getitem__, batch.statuses.tolist()))
+            headers["status"] = self._codes
         if batch.keys is not None:
             numbers, keys = self._vocabulary.keys, batch.keys.tolist()
             if NONE in (models := [*map(numbers.get, keys, repeat(NONE))]):
@@ -70,7 +78,8 @@ class EventEncoder:
         self._pack_hashes(*hash_ids(batch.ids))
         written = _NO_TIMESTAMPS if timestamps is None else timestamps
         columns = batch.roles, self._id_hashes, batch.time, batch.label_time, written
-        _stamp(columns, self._clocks, headers, answered)
+        answers = _NO_ANSWERS if predictions is None else (predictions.rows, predictions.moments)
+        _stamp(columns, self._clocks, headers, *answers)
 
 
 @kernel
@@ -79,11 +88,14 @@ def _stamp(
     all_clocks: Structs[StreamClocks],
     headers: Structs[EventHeader],
     answered: Array,
+    moments: Structs[Moment],
 ) -> None:
     roles, id_hashes, times, label_times, timestamps = columns
     clocks, answers = all_clocks[0], 0
     for row, event in enumerate(headers):
         role, written = roles[row], timestamps[row] if len(timestamps) else np.nan
+        event.trigger = BY_ASK if role == ASK else BY_UPDATE if role == UPDATE else BY_QUERY
+        role, event.is_searched = ASK if role == DRY_QUERY else role, True
         happened = event_time(role, times[row], label_times[row])
         happened = written if happened > written else happened
         event.previous_at = clocks.last
@@ -94,7 +106,7 @@ def _stamp(
                 advance(clocks.queries, happened)
         # An event with no time of its own takes one that the last two agree has passed.
         known = happened if happened == happened else min(clocks.last, clocks.before_last)
-        if ASK < role < FORGET and known > -np.inf:
+        if ASK < role < CANCEL and known > -np.inf:
             reading = advance(clocks.labels, known)
             # The first readings rest on few labels, and may still be taken back.
             is_firm = clocks.labels.seen > CLOCK_MEMORY
@@ -105,5 +117,8 @@ def _stamp(
         event.written_at, event.label_clock = written, clocks.reached
         event.query_clock = clocks.queries.reading
         if role <= ASK and role != HOLD:
-            event.answer, answered[answers] = answers, row
+            event.answer = answers
+            if len(answered):
+                answered[answers], moment = row, moments[answers]
+                moment.time, moment.trigger, moment.revision = times[row], event.trigger, 0
             answers += 1

@@ -16,12 +16,18 @@ class EventHeader(Struct):
 
     role: int
     id_hash: int
+    trigger: int
+    """What its prediction names as its cause. It outlasts a change of role."""
     answer: int = NONE
     """The row of its prediction, or NONE."""
+    is_searched: bool = True
+    """Whether that prediction needs neighbors from the window, and not only its counts."""
     model: int
     """The number of its key."""
     row: int = NONE
     """The row of the batch that brought its labels, or NONE."""
+    status: float = np.nan
+    """The `category_code` of its status."""
     time: float
     """The item's own `time`."""
     happened_at: float = np.nan

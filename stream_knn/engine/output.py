@@ -1,6 +1,6 @@
 """The columns that a batch's predictions are written into."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,17 @@ class TargetOutput(NamedTuple):
     flags: Array
 
 
+class TimedOutput(NamedTuple):
+    """What the survival model writes. A target's own columns are rows of these."""
+
+    answers: Any
+    """`Answer` [targets, predictions]"""
+    timings: Any
+    """`Timing`, the same."""
+    shares: Array
+    """float64 [targets, predictions, planes, 2], for the deadlines."""
+
+
 class OutputBuffers:
     def __init__(self, context: EngineContext, count: int) -> None:
         model, features = context.config.model, context.encoding.names
@@ -54,14 +65,19 @@ class OutputBuffers:
             np.empty(shape),
             np.empty(shape, np.int64),
         )
+        planes = *shape[:2], 1 + model.adaptive
+        self.timed = timed = TimedOutput(
+            Answer.empty(*shape[:2]), Timing.empty(*shape[:2]), np.empty((*planes, 2))
+        )
+        self.no_alerts = Alerts.none()
         self._columns = [
             TargetColumns(
                 [] if target.is_class else None,
                 neighbors.counts["class_list"],
-                Answer.empty(count),
-                np.empty((count, 1 + model.adaptive, 0)),
+                timed.answers[at],
+                timed.shares[at] if target.kind == "deadline" else np.empty((*planes[1:], 0)),
                 (neighbors.slots if target.is_class else neighbors.labels)[at],
-                Timing.new(count) if target.kind == "deadline" else None,
+                timed.timings[at] if target.kind == "deadline" else None,
             )
             for at, target in enumerate(context.targets)
         ]
@@ -74,8 +90,8 @@ class OutputBuffers:
         self.predictions = Predictions(
             np.empty(count, np.int64),
             np.empty(count, object),
-            Moment.new(count, time=np.nan),
-            np.empty(count, object),
+            Moment.empty(count),
+            None,
             dict(zip(context.config.targets, self._columns, strict=True)),
             np.empty(shape[1:], object),
             neighbors.distances,
@@ -85,13 +101,13 @@ class OutputBuffers:
             features,
             model.adaptive,
             [],
-            Alerts.none(),
+            self.no_alerts,
             context.digest,
         )
 
-    def enter(self, classes: list[ClassNames | None]) -> int:
+    def enter(self, classes: list[ClassNames | None], if_none: bool = False) -> int:
         """Make room for answers in a model's classes, and return the number of their list."""
-        if classes is not self._entered:
+        if classes is not self._entered and not (if_none and self._lists):
             self._entered = classes
             self._lists += 1
             for at, (columns, names) in enumerate(zip(self._columns, classes, strict=True)):

@@ -65,7 +65,18 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     horizon: int
     """The effective horizon, averaged over keys."""
     waiting: int
-    """Queries waiting for an outcome."""
+    """Queries waiting for an outcome, and not yet overdue."""
+    past_due: int
+    """Items that are overdue, and still open."""
+    at_risk: int
+    """Open items whose last alert was `at_risk`."""
+    updated: int
+    early_updates: int
+    """Updates and cancels waiting for a query."""
+    skipped_updates: int
+    """Those that were for a closed item, or whose query never came."""
+    canceled: int
+    timers: int
     early: int
     """Outcomes waiting for a query."""
     overdue: int
@@ -75,6 +86,10 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     unmatched: int
     """Outcomes that left the join without a query, or met theirs past a limit."""
     drift_events: int
+    paces: dict[str, float]
+    """For each common stage, by its status: its recent exits, over those that were expected."""
+    disruptions: int
+    """Those that are going on."""
     recall: float | None
     index: str
     clock: float | None

@@ -1,4 +1,4 @@
-"""The numbers that stand for classes and keys on the way to the models, and the text behind them.
+"""The numbers that stand for classes, statuses and keys, and the text behind them.
 
 A name is kept only for as long as something refers to it, so that junk takes up no room for good.
 """
@@ -8,14 +8,14 @@ from typing import Final
 
 import numpy as np
 
-from stream_knn.batch import ASK, SAMPLE, Batch, category_code
+from stream_knn.batch import SAMPLE, UPDATE, Batch, category_code
 
 # Finding the names in use reads the whole join, so it waits until this many more have come.
 _SLACK: Final = 4096
 
 
 class _ClassCodes(dict[str | None, float]):
-    """Gives each class its `category_code` on first sight."""
+    """Gives each class or status its `category_code` on first sight."""
 
     def __init__(self) -> None:
         super().__init__({None: np.nan})
@@ -31,7 +31,7 @@ class Vocabulary:
     def __init__(self, joins: bool) -> None:
         self._joins = joins
         self.codes = _ClassCodes()
-        """Each model keeps the names of its own classes. These are for labels still on the way."""
+        """Each model keeps the names of its own classes. These are statuses, and early labels."""
         self.keys: dict[str, int] = {}
         """The number of each key that has a model or a waiting query."""
         self.key_texts: dict[int, str] = {}
@@ -41,7 +41,7 @@ class Vocabulary:
     def number_keys(self, batch: Batch) -> None:
         """Number the new keys of samples, and of queries that will wait."""
         assert batch.keys is not None
-        lasting = (batch.roles == SAMPLE) | ((batch.roles < ASK) & self._joins)
+        lasting = (batch.roles == SAMPLE) | ((batch.roles < UPDATE) & self._joins)
         for key in dict.fromkeys(batch.keys[lasting].tolist()):
             if key not in self.keys:
                 number = self._free_numbers.pop() if self._free_numbers else len(self.keys)
@@ -52,7 +52,7 @@ class Vocabulary:
         return len(self.codes) + len(self.keys) > self._crowded_at
 
     def keep(self, codes: Iterable[float], numbers: Collection[int]) -> None:
-        """Drop every name but those of these classes and keys."""
+        """Drop every name but those with these codes, and those of these keys."""
         texts = self.codes.texts
         classes = [texts[code] for code in codes if code in texts]
         self.restore(classes, {number: self.key_texts[number] for number in numbers})

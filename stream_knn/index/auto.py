@@ -29,10 +29,10 @@ _CACHED_VALUES = 4_000_000
 _MIN_SAMPLES = 1024
 
 
-def new_index(name: str, window: Window, config: Config) -> Index:
+def new_index(name: str, window: Window, size: int, recall: float) -> Index:
     if name == ExactIndex.name:
         return ExactIndex(window)
-    return ApproximateIndex(name, window, config.window.size, config.model.recall)
+    return ApproximateIndex(name, window, size, recall)
 
 
 def choose_index(

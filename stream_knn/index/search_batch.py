@@ -35,8 +35,6 @@ class SearchRequest(Struct):
     """How many samples had ever been learned."""
     answer: int
     """The row of the prediction that it gives, or NONE."""
-    size: int
-    """For a prediction: how many live samples it sees."""
     evaluates: int
     """A new sample to predict and then learn from (prequential evaluation), or NONE."""
     late_by: int

@@ -1,5 +1,6 @@
 """Small things that kernels cannot leave to NumPy, because it would allocate or be slow."""
 
+import math
 from typing import Final
 
 from stream_knn.arrays import Array
@@ -19,6 +20,15 @@ def fill(target: Array, value: float) -> None:
     """Like `target[:] = value`, which takes Numba much longer to compile."""
     for at in range(len(target)):
         target[at] = value
+
+
+@inline
+def is_same(first: Array, second: Array) -> bool:
+    """Whether two rows are equal, where NaN equals NaN."""
+    for at in range(len(first)):
+        if first[at] != second[at] and not (math.isnan(first[at]) and math.isnan(second[at])):
+            return False
+    return True
 
 
 @inline

@@ -25,9 +25,7 @@ MAX_WAITING_TIMERS: Final = 10_000
 MAX_WAITING_ALERTS: Final = 100_000
 
 
-def own_answers(
-    predictions: Predictions, sources: Array, has_stages: bool
-) -> dict[int, Prediction]:
+def own_answers(predictions: Predictions, sources: Array) -> dict[int, Prediction]:
     """For each record, the answer to the last of its events that got one.
 
     `sources` is the record behind each row of the batch. An event's own answer is the first with
@@ -39,7 +37,7 @@ def own_answers(
     is_last = np.diff(records, append=-1) != 0
     if len(own := own[is_last]) < len(predictions):
         predictions = predictions.take(own)
-    return dict(zip(records[is_last].tolist(), predictions.to_list(has_stages), strict=True))
+    return dict(zip(records[is_last].tolist(), predictions.to_list(), strict=True))
 
 
 def not_open(config: Config, stats: Stats, batch: Batch, row: int) -> Prediction:
@@ -72,16 +70,16 @@ class Inbox:
     """Holds the newest timers' predictions and alerts until they are taken."""
 
     def __init__(self, config: Config) -> None:
-        self.is_in_use, self._has_stages = config.watch is not None, config.has_stages
+        self.is_in_use = config.watch is not None
         self._timers: deque[Prediction] = deque(maxlen=MAX_WAITING_TIMERS)
         self._alerts: deque[Alert] = deque(maxlen=MAX_WAITING_ALERTS)
 
     def add(self, predictions: Predictions) -> None:
         """What it keeps is built anew, so the columns may be lent."""
         if len(timers := (predictions.moments["trigger"] == BY_TIMER).nonzero()[0]):
-            self._timers += predictions.take(timers[-MAX_WAITING_TIMERS:]).to_list(self._has_stages)
+            self._timers += predictions.take(timers[-MAX_WAITING_TIMERS:]).to_list()
         if len(alerts := predictions.alerts):
-            self._alerts += alerts.take(slice(-MAX_WAITING_ALERTS, None)).to_list(self._has_stages)
+            self._alerts += alerts.take(slice(-MAX_WAITING_ALERTS, None)).to_list()
 
     def take_timers(self) -> list[Prediction]:
         return [self._timers.popleft() for _ in range(len(self._timers))]

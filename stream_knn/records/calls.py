@@ -11,14 +11,14 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import ASK, CANCEL, HOLD, OUTCOME, QUERY, SAMPLE, UPDATE, Batch
+from stream_knn.batch import ASK, CANCEL, DRY_QUERY, HOLD, OUTCOME, QUERY, SAMPLE, UPDATE, Batch
 from stream_knn.errors import RecordError
 from stream_knn.event_time import event_times
 from stream_knn.records.batch_ops import is_blank, name_unnamed
 from stream_knn.records.coercion import Column, Faults
 from stream_knn.records.conversion import convert, holds_any, skip_unlabeled
 from stream_knn.records.files.event_order import EventOrder
-from stream_knn.records.filters import ANONYMOUS, ITEM, SKIP
+from stream_knn.records.filters import ITEM, SKIP
 from stream_knn.records.milestones import item_ends, read_milestones, unfold
 from stream_knn.records.paths import Record, lookup, no_column
 from stream_knn.records.rejections import RejectionLog
@@ -49,7 +49,7 @@ def table_events(
     now, schema = time.time(), schema.with_day_order([columns])
     reached, unread = read_milestones(schema, columns, roles, now)
     absent = [field for field in schema.feature_fields if field not in columns]
-    if absent and (not columns or np.isin(roles, (QUERY, HOLD, ANONYMOUS, SAMPLE, ITEM)).any()):
+    if absent and (not columns or np.isin(roles, (QUERY, HOLD, DRY_QUERY, SAMPLE, ITEM)).any()):
         raise RecordError(no_column(absent, column_labels(table)))
     learns = np.isin(roles, (SAMPLE, OUTCOME)).any() or (role == SAMPLE and not count)
     if learns and columns.keys().isdisjoint(schema.label_fields):
@@ -96,7 +96,7 @@ def _roles(
     elif role == QUERY and config.joins:
         # Only the stages are read differently. Without any, `_convert` tells the two apart.
         roles[~holds_any([schema.readings[ID_AT]], columns, everyone & config.has_stages)] = (
-            ANONYMOUS
+            DRY_QUERY
         )
     if role not in (QUERY, SAMPLE) or not schema.follows_items:
         return roles, ends
@@ -118,8 +118,8 @@ def _convert(
 ) -> tuple[Batch, Faults]:
     batch, faults = convert(schema, columns, np.where(roles == HOLD, QUERY, roles), now)
     batch.roles[:] = roles
-    if (queries := roles == ANONYMOUS).any():
-        batch.roles[queries] = np.where(is_blank(batch.ids[queries]), ASK, QUERY)
+    if (queries := roles == DRY_QUERY).any():
+        batch.roles[queries] = np.where(is_blank(batch.ids[queries]), DRY_QUERY, QUERY)
     if batch.statuses is not None:
         batch.statuses[roles == ITEM] = schema.opening_status
     return batch, faults

@@ -14,7 +14,6 @@ from stream_knn.records.paths import Record, lookup
 # Roles that never reach the engine.
 ITEM: Final = FORGET + 1  # a row of a table that is a query and, later, its own outcome or cancel
 PROGRESS: Final = FORGET + 2  # a record of which only the milestones count
-ANONYMOUS: Final = FORGET + 3  # a query with no id to wait under, which is answered as an ask
 SKIP: Final = FORGET + 4
 
 # The filters of these roles apply wherever a record comes from.

@@ -11,7 +11,7 @@ import numpy as np
 
 from stream_knn.batch import ASK, CANCEL, OUTCOME, QUERY, SAMPLE, UPDATE, Batch
 from stream_knn.records.batch_ops import clear_labels
-from stream_knn.records.filters import ANONYMOUS, ITEM
+from stream_knn.records.filters import ITEM
 from stream_knn.records.schema import RecordSchema
 
 
@@ -28,7 +28,7 @@ def fit_to_roles(
     label_time, asks = batch.label_time[at], roles == ASK
     later = rows(((roles == UPDATE) | asks) & (label_time == label_time))
     batch.time[later] = batch.label_time[later]
-    batch.label_time[rows((roles <= ASK) | (roles == ANONYMOUS))] = np.nan
+    batch.label_time[rows(roles <= ASK)] = np.nan
     clear_labels(batch, rows((roles != SAMPLE) & (roles != OUTCOME) & (roles != ITEM)))
     if batch.statuses is not None:
         batch.statuses[rows((roles != QUERY) & (roles != UPDATE) & (roles != ITEM))] = None

@@ -4,22 +4,22 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
-from stream_knn.batch import ASK, CANCEL, FORGET, OUTCOME, QUERY, SAMPLE, UPDATE
+from stream_knn.batch import ASK, CANCEL, DRY_QUERY, FORGET, OUTCOME, QUERY, SAMPLE, UPDATE
 from stream_knn.config import Config, Target
 from stream_knn.records.category_names import CategoryNames
 from stream_knn.records.coercion import Category, CategoryText, Coercer, Column, Id, Number, Text
 from stream_knn.records.feature_kinds import Formula, recipe_for
-from stream_knn.records.filters import ANONYMOUS, ITEM, PROGRESS, Filters
+from stream_knn.records.filters import ITEM, PROGRESS, Filters
 from stream_knn.records.paths import fold
 from stream_knn.records.times import Time, find_day_order
 
 Roles = frozenset[int]
-WHOLE_ITEMS: Final = frozenset({QUERY, ANONYMOUS, SAMPLE, ITEM})
+WHOLE_ITEMS: Final = frozenset({QUERY, DRY_QUERY, SAMPLE, ITEM})
 """The roles that describe an item from its start, and so need its time, key and due time."""
 WITH_FEATURES: Final = WHOLE_ITEMS | {UPDATE, ASK}
 WITH_LABELS: Final = frozenset({SAMPLE, OUTCOME, ITEM})
 ALL_ROLES: Final = WITH_FEATURES | WITH_LABELS | {CANCEL, FORGET, PROGRESS}
-WITH_MILESTONES: Final = ALL_ROLES - {ASK, ANONYMOUS, FORGET}
+WITH_MILESTONES: Final = ALL_ROLES - {ASK, DRY_QUERY, FORGET}
 NO_ROLES: Final[Roles] = frozenset()
 TOPIC_ROLES: Final = {"queries": QUERY, "samples": SAMPLE, "outcomes": OUTCOME}
 

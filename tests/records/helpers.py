@@ -82,7 +82,7 @@ def backtest(config, path, **options):
     answers = []
 
     def keep(predictions):
-        answers.extend(predictions.to_list(config.has_stages))
+        answers.extend(predictions.to_list())
 
     result = replay(config, path, on_predictions=keep, **options)
     return answers, result.summary

@@ -1,6 +1,6 @@
-"""The join: holds queries until their outcomes come, and passes on the samples that they make."""
+"""The join: holds items while they are open, and passes on the events that the models need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,25 +8,23 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.batch import Batch, Transit
 from stream_knn.config import Config
-from stream_knn.engine.derived_labels import DEADLINE, target_units
+from stream_knn.engine.derived_labels import target_units
 from stream_knn.engine.erasures import ErasureLog, QueueEnds
 from stream_knn.engine.events import Events
-from stream_knn.engine.join.rules import (
-    JoinCursor,
-    JoinInput,
-    JoinOutput,
-    index_awaited,
-    join_events,
-)
+from stream_knn.engine.item_events import OPENS, ItemEvent, JoinedEvents
+from stream_knn.engine.join.flow import JoinCursor, JoinInput, JoinOutput, index_awaited
+from stream_knn.engine.join.rules import BUFFER_FULL, FINISHED, join_events
+from stream_knn.engine.join.settings import fixed_features, join_rules
 from stream_knn.engine.join.state import (
     EARLY,
     GONE,
+    Item,
     JoinBuffer,
     JoinEntry,
     JoinState,
     JoinStatus,
-    index_buffer,
 )
+from stream_knn.engine.join.timers import index_buffer
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.hashmap import new_map
@@ -34,42 +32,43 @@ from stream_knn.jit.heap import HeapEntry
 from stream_knn.structs import assign
 
 # The join passes on at most this many events, or this many feature values, at a time.
-_EMITTED_AT_ONCE = 8192
+_EMITTED_AT_ONCE = 12_288
 _EMITTED_VALUES = 1_000_000
 _MIN_SPARE = 1024
-# With no `join.max_age`, a query waits at least this many times as long as quick outcomes take.
-_WAITS = 6.0
-_NO_ID = np.array([None])
 _NOTHING_AWAITED = new_map(0), np.empty(0)
 
+Columns = dict[str, Any]
 
-def _empty_buffer(targets: int, labels: int, scalars: int, vectors: int) -> JoinBuffer:
+
+def _empty_buffer(targets: int, points: tuple[int, int] | None) -> Columns:
+    """A buffer for points of these widths, or else for notes."""
+    scalars, vectors = points or (0, 0)
     return JoinBuffer(
         QueueEnds.new(),
         JoinEntry.empty(0),
+        Item.empty(0, 1 if points else 0),
         np.empty((0, targets)),
-        np.empty((0, labels)),
+        np.empty((0, 0 if points else targets)),
         np.empty((0, scalars)),
         np.empty((0, vectors), np.float32),
-    )
+    )._asdict()
 
 
-def _held_rows(buffer: JoinBuffer) -> Array:
-    head, tail, _ = buffer.ends.item()
-    rows: Array = head + np.flatnonzero(buffer.entries["state"][head:tail] != GONE)
+def _held_rows(buffer: Columns) -> Array:
+    head, tail, _ = buffer["ends"].item()
+    rows: Array = head + np.flatnonzero(buffer["entries"]["state"][head:tail] != GONE)
     return rows
 
 
-def _pack(column: Array, rows: Array, spare: int) -> Any:
-    packed = np.empty((len(rows) + spare, *column.shape[1:]), column.dtype)
-    column.take(rows, axis=0, out=packed[: len(rows)], mode="clip")
-    return packed
-
-
-def _without_gaps(buffer: JoinBuffer, spare: int) -> JoinBuffer:
-    rows = _held_rows(buffer)
-    ends = QueueEnds.new(tail=len(rows), held=len(rows))
-    return JoinBuffer(ends, *(_pack(column, rows, spare) for column in buffer[1:]))
+def _close_gaps(columns: Columns, rows: Array, spare: int) -> Columns:
+    """Replace each column in turn, so that only one is ever held twice."""
+    for name, column in columns.items():
+        if name == "ends":
+            columns[name] = QueueEnds.new(tail=len(rows), held=len(rows))
+        else:
+            columns[name] = np.empty((len(rows) + spare, *column.shape[1:]), column.dtype)
+            column.take(rows, axis=0, out=columns[name][: len(rows)], mode="clip")
+    return columns
 
 
 def _join_input(events: Events, starts: Array, transit: Transit | None) -> JoinInput:
@@ -82,109 +81,129 @@ def _join_input(events: Events, starts: Array, transit: Transit | None) -> JoinI
 
 
 class Join:
-    def __init__(self, config: Config, encoding: FeatureEncoding) -> None:
-        targets, units, max_age = len(config.targets), target_units(config), config.join.max_age
-        self._queries = _empty_buffer(targets, 0, *encoding.stored_widths)
-        self._notes = _empty_buffer(targets, targets, 0, 0)
-        self._ids = np.empty(0, object)
+    def __init__(self, config: Config, encoding: FeatureEncoding, attached: Columns) -> None:
+        """`attached` are empty columns in which the models keep something for each open item."""
+        targets, points = len(config.targets), encoding.stored_widths
+        self._buffers = {
+            "queries": _empty_buffer(targets, points),
+            "notes": _empty_buffer(targets, None),
+            "updates": _empty_buffer(targets, points),
+        }
+        self.attached = attached | {"ids": np.empty(0, object)}
+        """An item's row holds only until the next part is asked for."""
         self.status = JoinStatus.new()
         self._state = JoinState(
             self.status,
             new_map(0),
             HeapEntry.empty(0),
-            units,
-            config.join.size,
-            config.join.patience,
-            stretch=_WAITS if max_age is None else 0.0,
-            ages_by_queries=max_age is not None and DEADLINE not in units,
+            target_units(config),
+            join_rules(config),
+            fixed_features(config, encoding),
         )
+        self._plain_buffers = self._unnamed_buffers()
         capacity = max(16, min(_EMITTED_AT_ONCE, _EMITTED_VALUES // config.width))
-        self._emitted = Events.allocate(capacity, encoding, targets)
-        self._id_rows, self._query_rows = np.empty((2, capacity), np.int64)
+        self._output = JoinOutput(
+            JoinCursor.new(),
+            Events.allocate(capacity, encoding, targets),
+            ItemEvent.empty(capacity),
+            np.empty((capacity, targets)),
+        )
 
-    @property
-    def waiting(self) -> int:
-        return int(self._queries.ends["held"].item())
+    def _unnamed_buffers(self) -> tuple[tuple[Any, ...], ...]:
+        return tuple(JoinBuffer(**each)[:] for each in self._buffers.values())
 
-    def _early_rows(self) -> Array:
-        rows = _held_rows(self._notes)
-        return rows.compress(self._notes.entries["state"][rows] == EARLY)
+    def count(self, buffer: str) -> int:
+        """The entries among the "queries", the "notes" or the "updates"."""
+        return int(self._buffers[buffer]["ends"]["held"].item())
+
+    def _held(self, buffer: str, column: str) -> Any:
+        return self._buffers[buffer][column][_held_rows(self._buffers[buffer])]
+
+    def open_column(self, name: str) -> Array:
+        """An attached column, for the items that are open."""
+        return np.asarray(self.attached[name][_held_rows(self._buffers["queries"])])
 
     def early_id_hashes(self) -> Array:
-        return np.asarray(self._notes.entries["id_hash"][self._early_rows()])
+        notes = self._held("notes", "entries")
+        return np.asarray(notes["id_hash"][notes["state"] == EARLY])
 
-    def early_labels(self) -> list[float]:
-        """The distinct labels of the outcomes that wait for their queries."""
-        labels: list[float] = np.unique(self._notes.labels[self._early_rows()]).tolist()
-        return labels
+    def codes_in_use(self) -> list[float]:
+        """The distinct statuses, and the labels of the outcomes that wait for their queries."""
+        is_early = self._held("notes", "entries")["state"] == EARLY
+        codes = [self._held("notes", "labels")[is_early].ravel()]
+        for each in (self._buffers["queries"], self._buffers["updates"]):
+            codes.append(each["items"]["status"][_held_rows(each), 0])
+        distinct: list[float] = np.unique(np.concatenate(codes)).tolist()
+        return distinct
 
     def waiting_models(self) -> list[int]:
-        """The number of each key that has a query waiting."""
-        models = self._queries.entries["model"][_held_rows(self._queries)]
-        distinct: list[int] = np.unique(models).tolist()
+        """The number of each key that has an open item."""
+        distinct: list[int] = np.unique(self._held("queries", "entries")["model"]).tolist()
         return distinct
 
     def process(
         self, events: Events, batch: Batch, erasures: ErasureLog, transit: Transit | None
-    ) -> Iterator[tuple[Events, Array]]:
-        """Yield events for the models, with their ids. Each part is overwritten by the next.
-
-        Only as many of the events count as there are ids. An overdue amendment has None for an id:
-        the sample that it amends has it.
-        """
-        ids, given = np.concatenate((batch.ids, _NO_ID)), _join_input(events, batch.starts, transit)
-        cursor, held_rows = JoinCursor.new(), np.empty(len(batch), np.int64)
-        output = JoinOutput(cursor, self._emitted, self._id_rows, self._query_rows, held_rows)
-        at, passed = 0, -np.inf
-        while at < len(held_rows) or passed > -np.inf:
-            first = at
-            needs_room = join_events(
-                self._state, self._queries, self._notes, erasures, given, output
-            )
-            at, passed, count = cursor.item()
-            rows = held_rows[first:at]
-            if len(held := (rows != NONE).nonzero()[0]):
-                self._ids[rows[held]] = ids[first:at][held]
-            emitted, rows = ids[self._id_rows[:count]], self._query_rows[:count]
-            if len(recalled := (rows != NONE).nonzero()[0]):
-                emitted[recalled] = self._ids[rows[recalled]]
-            yield self._emitted, emitted
-            if needs_room:
+    ) -> Iterator[JoinedEvents]:
+        """Yield events for the models, in one part or more. Each is overwritten by the next."""
+        given, output, parts = _join_input(events, batch.starts, transit), self._output, 0
+        output.cursor[:], reason = JoinCursor.blank, NONE
+        while reason != FINISHED:
+            reason = join_events(self._state[:], self._plain_buffers, erasures[:], given, output)
+            *_, count, answers = output.cursor.item()
+            if count or reason == FINISHED:
+                is_whole, parts = reason == FINISHED and not parts, parts + 1
+                ids = self._ids_of(output.items[:count], batch.ids)
+                yield JoinedEvents(*output[1:], ids, answers, is_whole)
+            if reason == BUFFER_FULL:
                 self._make_room()
+
+    def _ids_of(self, items: Any, given: Array) -> Array:
+        """An amendment that no item is open for gets a wrong id, but its sample has the right one."""
+        ids: Array = given[items["source"]]
+        rows, known = items["item_row"], self.attached["ids"]
+        if len(opening := (items["action"] == OPENS).nonzero()[0]):
+            known[rows[opening]] = ids[opening]
+        if len(recalled := (rows != NONE).nonzero()[0]) > len(opening):
+            ids[recalled] = known[rows[recalled]]
+        return ids
 
     def _make_room(self) -> None:
         """Close the buffers' gaps, and rebuild the map and the heap to match."""
-        total = self.waiting + self._notes.ends["held"].item()
-        spare, units = _MIN_SPARE + total // 4, self._state.units
+        total = sum(map(self.count, self._buffers))
+        spare, size = _MIN_SPARE + total // 4, self._state.rules["size"].item()
         # The old ones go first, to keep the peak of memory low.
         self._state = self._state._replace(places=new_map(0), heap=HeapEntry.empty(0))
-        self._ids = _pack(self._ids, _held_rows(self._queries), spare)
-        self._queries = _without_gaps(self._queries, spare)
-        self._notes = _without_gaps(self._notes, spare)
-        deadlines = max(int(np.count_nonzero(units == DEADLINE)), 1)
+        self._plain_buffers = ()
+        _close_gaps(self.attached, _held_rows(self._buffers["queries"]), spare)
+        for columns in self._buffers.values():
+            _close_gaps(columns, _held_rows(columns), spare)
+        self._plain_buffers = self._unnamed_buffers()
         self._state = self._state._replace(
-            places=new_map(max(min(total + 2 * spare, 2 * self._state.size + 2), total)),
-            heap=HeapEntry.empty(deadlines * (total + spare) + len(units)),
+            places=new_map(max(min(total + 3 * spare, 3 * size + 3), total)),
+            heap=HeapEntry.empty(total + 2 * spare),
         )
         self.status["heap_size"] = 0
-        index_buffer(self._state, self._queries)
-        index_buffer(self._state, self._notes)
+        for columns in self._buffers.values():
+            index_buffer(self._state, JoinBuffer(**columns))
 
     def state(self) -> dict[str, Any]:
         status = self.status.copy()
         status["heap_size"] = 0  # it depends on when the heap was last rebuilt
-        return {
-            "ids": self._ids[_held_rows(self._queries)].tolist(),
-            "status": status,
-            "queries": _without_gaps(self._queries, 0)._asdict(),
-            "notes": _without_gaps(self._notes, 0)._asdict(),
+        attached = _close_gaps(dict(self.attached), _held_rows(self._buffers["queries"]), 0)
+        buffers = {
+            name: _close_gaps(dict(each), _held_rows(each), 0)
+            for name, each in self._buffers.items()
         }
+        buffers["queries"]["items"]["wakes_at"] = np.nan
+        ids = attached.pop("ids").tolist()
+        return {"ids": ids, "status": status, "attached": attached, **buffers}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._queries, self._notes = (
-            JoinBuffer(**saved | {"entries": JoinEntry.restore(saved["entries"])})
-            for saved in (state["queries"], state["notes"])
-        )
-        self._ids = np.array(state["ids"], object)
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """`state` must have all the attached columns."""
+        for name in self._buffers.keys() & state.keys():
+            saved = state[name]
+            entries, items = JoinEntry.restore(saved["entries"]), Item.restore(saved["items"])
+            self._buffers[name] = saved | {"entries": entries, "items": items}
+        self.attached = {**state["attached"], "ids": np.array(state["ids"], object)}
         assign(self.status, state["status"])
         self._make_room()

@@ -1,98 +1,84 @@
 """The join's rules, applied one event at a time.
 
-Each id is in at most one state. Queries wait in one buffer, with their features. The other buffer
-holds notes: outcomes that came early, and items that are joined.
+Each id is in at most one state. Open items wait in one buffer, with their features. A second holds
+notes: outcomes that came early, and items that have closed. A third holds early updates.
+`open_items.py` has the rules for updates, asks and cancels, and `timers.py` those for passing time.
 
-- A query waits, unless its id is already waiting or joined: the first query is what is learned.
+- A query waits, unless its id is already open or closed: the first query is what is learned.
   It pairs at once with an early outcome.
 - An outcome turns a waiting query into a sample. For a joined id it amends the sample.
 - The watermark is how far the outcomes have come. Only a label that closes an open item moves it,
   so a stalled outcomes feed marks nothing late, whatever else arrives.
 - A deadline is missed once the watermark has passed it by the allowed `lateness`, unless the item's
-  outcome is on its way.
-- A query with no deadline expires once the watermark is `max_age` past it. Where `max_age` was set
-  and no target is a deadline, the queries' own clock will do too.
+  outcome is on its way. The item is then learned as late, and stays open.
+- An item with no deadline ahead expires once the watermark is `max_age` past it. Where `max_age`
+  was set and no target is a deadline, the queries' own clock will do too.
 - A note expires once both the labels and the queries are `max_age` past it.
-- Both buffers drop their oldest entries when they are full.
+- Each buffer drops its oldest entries when it is full.
 """
 
 import math
-from typing import Final, NamedTuple
+from typing import Final
 
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import ASK, FORGET, OUTCOME, SAMPLE
+from stream_knn.batch import ASK, CANCEL, FORGET, SAMPLE, UPDATE
 from stream_knn.engine.clock import Clock, advance
 from stream_knn.engine.derived_labels import DEADLINE, PLAIN, resolve_label
 from stream_knn.engine.erasures import ErasureLog, record_erasure, screen
-from stream_knn.engine.events import EventHeader, Events
-from stream_knn.engine.join.lateness import count_on_time, count_overdue, lapse
+from stream_knn.engine.events import EventHeader, has_features
+from stream_knn.engine.item_events import ENDS, IS_FORGOTTEN
+from stream_knn.engine.join.flow import (
+    JoinCursor,
+    JoinInput,
+    JoinOutput,
+    arrival,
+    emit,
+    give_features,
+    give_item,
+)
+from stream_knn.engine.join.lateness import count_on_time, lapse
+from stream_knn.engine.join.open_items import (
+    apply_change,
+    change_at,
+    early_change,
+    first_promise,
+    hold_early,
+    look,
+    open_item,
+)
 from stream_knn.engine.join.state import (
     EARLY,
     GONE,
     JOINED,
+    NEXT_EARLY,
     WAITING,
     JoinBuffer,
     JoinState,
     JoinStatus,
     add_entry,
+    close_item,
+    drop_early_updates,
     expire,
+    find_early_update,
     find_entry,
-    mark_joined,
-    open_deadlines,
+    next_to_expire,
     release,
-    schedule,
 )
+from stream_knn.engine.join.timers import drop_item, pass_time, schedule, wake_next
 from stream_knn.jit.basics import NONE, copy_row, fill
-from stream_knn.jit.compile import helper, inline, kernel, spliced
-from stream_knn.jit.hashmap import ABSENT, HashMap, lookup, put
-from stream_knn.jit.heap import pop
-from stream_knn.structs import Struct, Structs
+from stream_knn.jit.compile import Plain, helper, kernel, spliced
+from stream_knn.prediction import BY_UPDATE
 
 # Until this many labels have closed an item, their quartile is only the earliest of them.
 _FIRST_CLOSINGS: Final = 4
+_MOST_EMITTED: Final = 3  # by one step of `join_events`
 
-
-class JoinInput(NamedTuple):
-    """A batch's events, and what it brings beside them; see `Batch` and `Transit`."""
-
-    events: Events
-    starts: Array
-    watermark_limit: float
-    awaited: HashMap
-    """From the id of each awaited label to its place in `awaited_times`."""
-    awaited_times: Array
-
-
-class JoinCursor(Struct):
-    """How far the join has come through a batch."""
-
-    next_event: int
-    passed: float = -np.inf
-    """What fell due before this time is dealt with ahead of the next event."""
-    emitted: int
-    """The events that the last call passed on."""
-
-
-class JoinOutput(NamedTuple):
-    cursor: Structs[JoinCursor]
-    events: Events
-    id_rows: Array
-    """For each event passed on, the incoming event that has its id, or NONE."""
-    query_rows: Array
-    """For each event passed on, the waiting query that has its id, or NONE."""
-    held_rows: Array
-    """For each incoming event, the row in which it began to wait, or NONE."""
-
-
-@kernel
-def index_awaited(awaited: HashMap, ids: Array, times: Array) -> None:
-    """Fill `JoinInput.awaited`, with the earliest label of each id."""
-    for at in range(len(ids)):
-        other = lookup(awaited, ids[at] | 1)
-        if other == ABSENT or times[at] < times[other]:
-            put(awaited, ids[at] | 1, at)
+# Why `join_events` returned.
+FINISHED: Final = 0
+OUTPUT_FULL: Final = 1
+BUFFER_FULL: Final = 2
 
 
 @spliced
@@ -120,92 +106,21 @@ def _merge(units: Array, known: Array, given: Array) -> None:
 
 
 @helper
-def _emit(output: JoinOutput, events: Events, at: int) -> int:
-    """Pass an event on, and return the row that it got."""
-    out, row = output.events, output.cursor[0].emitted
-    output.cursor[0].emitted += 1
-    out.headers[row], output.id_rows[row], output.query_rows[row] = events.headers[at], at, NONE
-    if events.headers[at].role <= SAMPLE:
-        copy_row(events.scalars[at], out.scalars[row])
-        copy_row(events.vectors[at], out.vectors[row])
-    return row
-
-
-@helper
-def _give_labels(out: Events, row: int, notes: JoinBuffer, note: int, units: Array) -> None:
-    """Make an emitted event teach a note's labels."""
-    out.headers[row].id_hash, out.headers[row].answer = notes.entries[note].id_hash, NONE
-    for target in range(len(units)):
-        start, label = notes.starts[note, target], notes.labels[note, target]
-        out.labels[row, target] = resolve_label(units[target], start, label)
-
-
-@helper
-def _give_features(output: JoinOutput, row: int, queries: JoinBuffer, query: int) -> None:
-    """Make an emitted event a sample with the features of its query."""
-    out, output.query_rows[row] = output.events, query
-    sample, entry = out.headers[row], queries.entries[query]
-    sample.role, sample.model, sample.time = SAMPLE, entry.model, entry.time
-    copy_row(queries.scalars[query], out.scalars[row])
-    copy_row(queries.vectors[query], out.vectors[row])
-
-
-@inline
-def _arrival(event: EventHeader) -> float:
-    """The time from which an entry for this event ages."""
-    return max(event.known_at, event.label_clock)
-
-
-@spliced
-def _end_wait(join: JoinState, queries: JoinBuffer, row: int, due: float, now: float) -> None:
-    """Expire a query that has no deadline, unless slow outcomes have stretched its wait."""
-    query = queries.entries[row]
-    stretched = query.time + join.stretch * join.status[0].waits.reading
-    # Age counts from the first time seen.
-    since = now if due == -np.inf else stretched - join.max_age
-    if since > query.since:
-        query.since = since
-        schedule(join, queries, row)
-    else:
-        join.status[0].expired += 1
-        release(join, queries.ends[0], query)
-
-
-@spliced
-def _pass_due(
-    join: JoinState, queries: JoinBuffer, notes: JoinBuffer, given: JoinInput, output: JoinOutput
+def _give_labels(
+    join: JoinState, output: JoinOutput, row: int, notes: JoinBuffer, note: int
 ) -> None:
-    """Take the earliest time off the heap, which the last event has carried the watermark past."""
-    status, at = join.status[0], output.cursor[0].next_event - 1
-    due, id_hash = pop(join.heap, status.heap_size)
-    status.heap_size -= 1
-    state, entry = find_entry(join.places, notes.entries, id_hash)
-    awaited = lookup(given.awaited, id_hash)
-    if state in (GONE, EARLY) or (awaited != ABSENT and given.awaited_times[awaited] <= due):
-        return
-    waits, now = state == WAITING, _arrival(given.events.headers[at])
-    buffer = queries if waits else notes
-    missed = deadlines = open_deadlines(join, buffer, entry)
+    """Make an emitted event teach a note's labels, and say when the item ended."""
+    item, ended = output.items[row], np.nan
+    copy_row(notes.starts[note], output.starts[row])
     for target in range(len(join.units)):
-        missed &= ~((buffer.starts[entry, target] != due) << target)
-    if not missed:
-        if waits and not deadlines and due == queries.entries[entry].since + join.max_age:
-            _end_wait(join, queries, entry, due, now)
-        return
-    row, note = _emit(output, given.events, at), entry
-    late, output.id_rows[row] = output.events.headers[row], NONE
-    late.role, late.happened_at, late.row = OUTCOME, np.nan, NONE
-    if waits:
-        note = mark_joined(join, queries, notes, entry, now)
-        _give_features(output, row, queries, entry)
-    for target in range(len(join.units)):
-        if missed >> target & 1:
-            notes.labels[note, target] = np.inf
-            status.overdue += 1
-            count_overdue(status.lateness)
-    if waits:
-        schedule(join, notes, note)
-    _give_labels(output.events, row, notes, note, join.units)
+        start, label = notes.starts[note, target], notes.labels[note, target]
+        output.events.labels[row, target] = resolve_label(join.units[target], start, label)
+        if join.rules[0].timed >> target & 1 and label < np.inf and math.isnan(ended):
+            ended = label
+    item.action, item.time, item.began = ENDS, ended, notes.entries[note].time
+    output.events.headers[row].trigger = BY_UPDATE
+    if item.item_row == NONE:
+        item.promise = first_promise(join.rules[0], notes.starts[note], item.began)
 
 
 @helper
@@ -221,7 +136,7 @@ def _confirm(status: JoinStatus, notes: JoinBuffer, row: int, starts: Array, tim
 
 @spliced
 def _is_undelivered(units: Array, labels: Array) -> bool:
-    """Whether a joined item was learned as late, and its outcome is yet to come."""
+    """Whether an item was learned as late, and its outcome is yet to come."""
     found = False
     for target in range(len(units)):
         found |= units[target] == DEADLINE and labels[target] == np.inf
@@ -229,66 +144,63 @@ def _is_undelivered(units: Array, labels: Array) -> bool:
 
 
 @spliced
-def _take_query(
-    join: JoinState, queries: JoinBuffer, notes: JoinBuffer, given: JoinInput, output: JoinOutput
+def _pair_early(
+    join: JoinState, notes: JoinBuffer, given: JoinInput, output: JoinOutput, note: int
 ) -> None:
-    at, events = output.cursor[0].next_event, given.events
-    query = events.headers[at]
-    state, note = find_entry(join.places, notes.entries, query.id_hash)
-    if state == GONE:
-        output.held_rows[at] = row = add_entry(
-            join, queries, WAITING, query.id_hash, _arrival(query)
-        )
-        queries.entries[row].model, queries.entries[row].time = query.model, query.time
-        copy_row(given.starts[at], queries.starts[row])
-        copy_row(events.scalars[at], queries.scalars[row])
-        copy_row(events.vectors[at], queries.vectors[row])
-        schedule(join, queries, row)
-    elif state == EARLY:
-        _confirm(join.status[0], notes, note, given.starts[at], query.time)
-        row = _emit(output, events, at)
-        # The sample takes its time from its label, never from its query.
-        sample, known = output.events.headers[row], notes.entries[note].since
-        sample.role, sample.row, sample.known_at = SAMPLE, NONE, known
-        sample.happened_at = known if known > -np.inf else np.nan
-        schedule(join, notes, note)
-        _give_labels(output.events, row, notes, note, join.units)
+    """Make a sample of a query whose outcome came first."""
+    at, events = output.cursor[0].at, given.events
+    _confirm(join.status[0], notes, note, given.starts[at], events.headers[at].time)
+    row = emit(join, output, events.headers[at])
+    give_features(output, row, events.scalars[at], events.vectors[at])
+    # The sample takes its time from its label, never from its query.
+    sample, known = output.events.headers[row], notes.entries[note].since
+    sample.role, sample.row, sample.known_at = SAMPLE, NONE, known
+    sample.happened_at = known if known > -np.inf else np.nan
+    schedule(join, notes, note)
+    _give_labels(join, output, row, notes, note)
+    output.items[row].has_new_features = True
 
 
 @spliced
 def _take_label(
     join: JoinState, queries: JoinBuffer, notes: JoinBuffer, given: JoinInput, output: JoinOutput
 ) -> bool:
-    """Apply a sample or an outcome, just emitted. Returns whether it closed an open item."""
-    status, at, row = join.status[0], output.cursor[0].next_event, output.cursor[0].emitted - 1
-    event = given.events.headers[at]
+    """Apply a sample or an outcome. Returns whether it closed an open item."""
+    status, at, events = join.status[0], output.cursor[0].at, given.events
+    event = events.headers[at]
     state, entry = find_entry(join.places, notes.entries, event.id_hash)
-    was_overdue = state == JOINED and _is_undelivered(join.units, notes.labels[entry])
-    note = entry
+    note, row = entry, emit(join, output, event)
+    out = output.events.headers[row]
+    out.role = event.role
     if state == WAITING:
-        wait = event.known_at - queries.entries[entry].time
-        if wait >= 0:
-            advance(status.waits, wait)
-        note = mark_joined(join, queries, notes, entry, _arrival(event))
+        item, began = queries.items[entry, 0], queries.entries[entry].time
+        if event.known_at >= began and not item.missed:
+            advance(status.waits, event.known_at - began)
+        pass_time(join, queries, entry, event.happened_at)
+        item.revision += 1
+        give_item(output, row, queries, entry)
+        out.role, out.time = event.role if item.missed else SAMPLE, began
+        note = close_item(join, queries, notes, entry, arrival(event))
     elif state == GONE:
-        note = add_entry(join, notes, EARLY, event.id_hash, _arrival(event))
+        note = add_entry(join, notes, EARLY, event.id_hash, arrival(event))
     starts, labels = notes.starts[note], notes.labels[note]
+    was_overdue = _is_undelivered(join.units, labels)
     if event.role == SAMPLE:  # it is whole, so nothing of an earlier label stands
         _confirm(status, notes, note, given.starts[at], event.time)
         fill(labels, np.nan)
-    elif state == WAITING:
-        _give_features(output, row, queries, entry)
+        give_features(output, row, events.scalars[at], events.vectors[at])
+        out.time, out.model = event.time, event.model
+        output.items[row].has_new_features = has_features(events.scalars[at], events.vectors[at])
     _fill_gaps(starts, given.starts[at])
-    _merge(join.units, labels, given.events.labels[at])
+    _merge(join.units, labels, events.labels[at])
     closes = state == WAITING or was_overdue
     if closes:
         lapse(status.lateness, event.query_clock)
         for target in range(len(join.units)):
             if join.units[target] == DEADLINE and labels[target] <= starts[target]:
                 count_on_time(status.lateness, starts[target], event.query_clock, was_overdue)
-    if notes.entries[note].state == JOINED:
-        schedule(join, notes, note)
-    _give_labels(output.events, row, notes, note, join.units)
+    schedule(join, notes, note)
+    _give_labels(join, output, row, notes, note)
     return closes
 
 
@@ -298,13 +210,20 @@ def _take_forget(
     queries: JoinBuffer,
     notes: JoinBuffer,
     erasures: ErasureLog,
+    output: JoinOutput,
     event: EventHeader,
 ) -> None:
-    state, row = find_entry(join.places, notes.entries, event.id_hash)
+    state, entry = find_entry(join.places, notes.entries, event.id_hash)
     buffer, item_time = queries if state == WAITING else notes, -np.inf
+    row = emit(join, output, event)
+    if state == WAITING:
+        queries.items[entry, 0].revision += 1
+        give_item(output, row, queries, entry)
+    out, output.items[row].action = output.events.headers[row], IS_FORGOTTEN
+    out.role, out.trigger = FORGET, BY_UPDATE
     if state != GONE:
-        item_time = np.fmax(item_time, buffer.entries[row].time)
-        release(join, buffer.ends[0], buffer.entries[row])
+        item_time = np.fmax(item_time, buffer.entries[entry].time)
+        release(join, buffer, entry)
     record_erasure(erasures, event, item_time)
 
 
@@ -325,50 +244,95 @@ def _move_watermark(watermark: Clock, units: Array, event: EventHeader) -> float
     return min(reading, time)
 
 
+@spliced
+def _pass_watermark(join: JoinState, limit: float, cursor: JoinCursor, event: EventHeader) -> None:
+    """Take in a label that closed an item.
+
+    Curves censor at that label's own time, which does not lag as the watermark does. If it is
+    wrong, the next label puts it right.
+    """
+    status = join.status[0]
+    passed = _move_watermark(status.watermark, join.units, event) - status.lateness.allowed
+    cursor.passed = min(passed, limit)
+    latest = np.fmax(event.happened_at, status.watermark.reading) - status.lateness.allowed
+    status.known_until = min(latest, limit)
+
+
 @kernel
 def join_events(
-    join: JoinState,
-    queries: JoinBuffer,
-    notes: JoinBuffer,
-    erasures: ErasureLog,
+    state: Plain[JoinState],
+    buffers: tuple[Plain[JoinBuffer], ...],
+    log: Plain[ErasureLog],
     given: JoinInput,
     output: JoinOutput,
-) -> bool:
+) -> int:
     """Go on from the cursor until the events end, or the output or the join is full.
 
-    Returns whether the join needs room. Every event is passed on, changed or not.
+    Each turn of the loop takes one step: a consequence of the last event, or else the next event.
     """
-    status, cursor, events = join.status[0], output.cursor[0], given.events
-    cursor.emitted = 0
-    while cursor.emitted + 2 <= len(output.id_rows):
-        at, is_due = cursor.next_event, status.heap_size and join.heap[0].due < cursor.passed
-        if not is_due and at == len(events.headers):
-            cursor.passed = -np.inf
-            break
+    join, erasures = JoinState(*state), ErasureLog(*log)
+    queries, notes = JoinBuffer(*buffers[0]), JoinBuffer(*buffers[1])
+    updates = JoinBuffer(*buffers[2])
+    status, rules, cursor, events = join.status[0], join.rules[0], output.cursor[0], given.events
+    cursor.emitted = cursor.answers = 0
+    if not len(events.headers):
+        return FINISHED
+    while cursor.emitted + _MOST_EMITTED <= len(output.items):
         if (
             queries.ends[0].tail == len(queries.entries)
             or notes.ends[0].tail == len(notes.entries)
-            or status.heap_size + len(join.units) > len(join.heap)
+            or updates.ends[0].tail == len(updates.entries)
+            or status.heap_size == len(join.heap)
         ):
-            return True
-        if is_due:
-            _pass_due(join, queries, notes, given, output)
+            return BUFFER_FULL
+        event, early, oldest = events.headers[max(cursor.at, 0)], NONE, NONE
+        if cursor.at != NONE and event.role != ASK:
+            aged_by = event.query_clock if rules.ages_by_queries else -np.inf
+            oldest = next_to_expire(rules, queries.ends[0], queries.entries, aged_by)
             expire(join, notes, -np.inf)
+            expire(join, updates, min(event.label_clock, event.query_clock))
+        if cursor.early_key:
+            early = find_early_update(join.places, cursor.early_key)
+            cursor.early_key = 0 if early == NONE else cursor.early_key + NEXT_EARLY
+
+        if early != NONE:
+            change = early_change(updates, early)
+            release(join, updates, early)
+        elif oldest != NONE:
+            drop_item(join, queries, notes, output, event, oldest)
             continue
-        event, output.held_rows[at], cursor.passed = events.headers[at], NONE, -np.inf
-        screen(erasures, event, events.scalars[at], events.vectors[at])
-        if event.role != ASK:
-            expire(join, notes, min(event.label_clock, event.query_clock))
-            if join.ages_by_queries:
-                expire(join, queries, event.query_clock)
-        _emit(output, events, at)
-        if event.role < ASK:
-            _take_query(join, queries, notes, given, output)
-        elif event.role == FORGET:
-            _take_forget(join, queries, notes, erasures, event)
-        elif event.role != ASK and _take_label(join, queries, notes, given, output):
-            passed = _move_watermark(status.watermark, join.units, event) - status.lateness.allowed
-            cursor.passed = min(passed, given.watermark_limit)
-        expire(join, queries if event.role < ASK else notes, -np.inf)
-        cursor.next_event += 1
-    return False
+        elif status.heap_size and join.heap[0].due < cursor.passed:
+            wake_next(join, queries, notes, given, output)
+            continue
+        elif cursor.at + 1 == len(events.headers):
+            return FINISHED
+        else:
+            cursor.at, cursor.passed = cursor.at + 1, -np.inf
+            event = events.headers[cursor.at]
+            screen(erasures, event, events.scalars[cursor.at], events.vectors[cursor.at])
+            if event.role != ASK:
+                expire(join, notes, min(event.label_clock, event.query_clock))
+            change = change_at(given, cursor.at)
+
+        found, entry = find_entry(join.places, notes.entries, event.id_hash)
+        if early != NONE or event.role in (UPDATE, CANCEL):
+            if found == WAITING:
+                apply_change(join, queries, notes, output, event, entry, change)
+            elif found == GONE and early == NONE:
+                hold_early(join, updates, event, change)
+            else:
+                status.skipped_updates += 1
+        elif event.role < UPDATE and found == GONE:
+            open_item(join, queries, given, output)
+            cursor.early_key = event.id_hash + NEXT_EARLY if updates.ends[0].held else 0
+        elif event.role <= ASK:
+            look(join, queries, given, output, entry if found == WAITING else NONE)
+            if event.role != ASK and found == EARLY:
+                _pair_early(join, notes, given, output, entry)
+        else:
+            drop_early_updates(join, updates, event.id_hash + NEXT_EARLY)
+            if event.role == FORGET:
+                _take_forget(join, queries, notes, erasures, output, event)
+            elif _take_label(join, queries, notes, given, output):
+                _pass_watermark(join, given.watermark_limit, cursor, event)
+    return OUTPUT_FULL

@@ -1,26 +1,30 @@
-"""Where the join keeps its entries: two buffers, a map of ids and a heap of deadlines."""
+"""Where the join keeps its entries: three buffers, a map of ids and a heap of times."""
 
-import math
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.engine.clock import Clock
-from stream_knn.engine.derived_labels import DEADLINE
 from stream_knn.engine.erasures import QueueEnds
 from stream_knn.engine.join.lateness import Lateness
 from stream_knn.jit.basics import NONE, copy_row, fill
-from stream_knn.jit.compile import helper, inline, kernel
+from stream_knn.jit.compile import helper, inline
 from stream_knn.jit.hashmap import ABSENT, HashMap, lookup, put, remove
-from stream_knn.jit.heap import HeapEntry, push
+from stream_knn.jit.heap import HeapEntry
 from stream_knn.structs import Struct, Structs
 
 # The states of an entry.
 GONE: Final = 0
-WAITING: Final = 1  # a query that waits for its outcome
+WAITING: Final = 1  # an open item: a query that waits for its outcome
 EARLY: Final = 2  # an outcome that waits for its query
 JOINED: Final = 3  # an item that has been learned, and may yet be amended
+CANCELED: Final = 4
+EARLY_UPDATE: Final = 5  # an update that waits for its query
+EARLY_CANCEL: Final = 6
+
+# The key of an id's first early update is its hash plus this, of its second twice this, and so on.
+NEXT_EARLY: Final = 2
 
 
 class JoinEntry(Struct):
@@ -30,30 +34,71 @@ class JoinEntry(Struct):
     since: float
     """The time from which it ages; minus infinity before the stream has had any."""
     time: float
-    """The `time` of the item's query."""
+    """The `time` of the item's query, or that of an early update."""
+
+
+class Item(Struct):
+    """What an open item has beside its entry. Each time is NaN until there is one."""
+
+    status: float = np.nan
+    former_status: float = np.nan
+    stage: float
+    entered: float = np.nan
+    promise: float = np.nan
+    revision: int
+    """See `ItemEvent` for these."""
+    status_at: float = np.nan
+    features_at: float = np.nan
+    due_at: float = np.nan
+    """The time of the update that last set each, which one that is out of order cannot undo."""
+    heard_at: float = np.nan
+    """The latest time of any of its own events."""
+    open_at: float = np.nan
+    """The same, counting its timers."""
+    missed: int
+    """A bit for each target whose deadline it has been learned to have missed."""
+    missed_at: float = np.nan
+    wakes_at: float = np.nan
+    """The time of its entry on the heap. Any other entry of its id there is stale."""
+
+
+_BLANK_ITEM: Final = Item.new()
 
 
 class JoinBuffer(NamedTuple):
-    """The buffer of *queries* holds their points. The buffer of *notes* holds labels instead."""
+    """The buffers of *queries* and of early *updates* hold points, and that of *notes* labels.
+
+    A column that a buffer has no use for has a width of 0.
+    """
 
     ends: Structs[QueueEnds]
     entries: Structs[JoinEntry]
+    items: Any
+    """`Item` [rows, 1]"""
     starts: Array
     """float64 [rows, targets]; see `Batch.starts`."""
     labels: Array
-    """As given: for a deadline or a duration, the time that ends it."""
+    """As given: for a deadline or a duration, the time that ends it; infinite if overdue."""
     scalars: Array
     vectors: Array
 
 
 class JoinStatus(Struct):
-    """The first four are counts; see `Stats`."""
+    """The first nine are counts; see `Stats`."""
 
     early: int
     overdue: int
     expired: int
     unmatched: int
+    updated: int
+    skipped_updates: int
+    canceled: int
+    timers: int
+    past_due: int
+    """The open items that have missed a deadline."""
     heap_size: int
+    known_until: float = -np.inf
+    """See `ItemEvent`."""
     watermark: Clock
     """Of the outcomes that closed an item."""
     waits: Clock
@@ -61,25 +106,46 @@ class JoinStatus(Struct):
     lateness: Lateness
 
 
-class JoinState(NamedTuple):
-    """All but the buffers."""
+class JoinRules(Struct):
+    """What the config says."""
 
-    status: Structs[JoinStatus]
-    places: HashMap
-    """From an id to twice the row of its entry, plus 1 for a note; see `find_entry`."""
-    heap: Structs[HeapEntry]
-    units: Array
-    """See `target_units`."""
     size: int
     max_age: float
     stretch: float
     """No query expires before this many times the usual wait."""
     ages_by_queries: bool
     """Whether a query expires by the queries' clock too, and so while no outcome comes at all."""
+    first_status: float
+    """The status that stands for FIRST_STAGE, or NaN if every query's does."""
+    first_deadline: int
+    watched: int
+    """The positions of these two targets, or NONE."""
+    every: float
+    """The seconds between timers, or NaN for a share of each item's promise."""
+    movable: int
+    """A bit for each target whose due time an update may move."""
+    timed: int
+    """A bit for each of `Config.timed_targets`."""
+    has_only_curves: bool
+    """Whether those need nothing of the window once an item is open, and there are no others."""
+
+
+class JoinState(NamedTuple):
+    """All but the buffers."""
+
+    status: Structs[JoinStatus]
+    places: HashMap
+    """From an id to twice the row of its entry, plus 1 unless it is open; see `find_entry`."""
+    heap: Structs[HeapEntry]
+    units: Array
+    """See `target_units`."""
+    rules: Structs[JoinRules]
+    is_fixed: Array
+    """bool [scalars]: the features that only a query gives, since they read its time or status."""
 
 
 @inline
-def _index_entry(places: HashMap, entry: JoinEntry, row: int) -> None:
+def index_entry(places: HashMap, entry: JoinEntry, row: int) -> None:
     put(places, entry.id_hash, 2 * row + (entry.state != WAITING))
 
 
@@ -92,6 +158,12 @@ def find_entry(places: HashMap, notes: Structs[JoinEntry], id_hash: int) -> tupl
     return notes[place >> 1].state if place & 1 else WAITING, place >> 1
 
 
+@inline
+def find_early_update(places: HashMap, key: int) -> int:
+    """A row among the updates, or NONE."""
+    return lookup(places, key) >> 1
+
+
 @helper
 def add_entry(join: JoinState, buffer: JoinBuffer, state: int, id_hash: int, since: float) -> int:
     """Begin a blank entry, and return its row."""
@@ -100,95 +172,77 @@ def add_entry(join: JoinState, buffer: JoinBuffer, state: int, id_hash: int, sin
     ends.tail += 1
     ends.held += 1
     join.status[0].early += state == EARLY
-    entry.state, entry.id_hash, entry.model, entry.since, entry.time = (
-        state,
-        id_hash,
-        0,
-        since,
-        np.nan,
-    )
+    entry.state, entry.id_hash, entry.model = state, id_hash, 0
+    entry.since, entry.time = since, np.nan
+    if buffer.items.shape[1]:
+        buffer.items[row, 0] = _BLANK_ITEM[0]
     fill(buffer.starts[row], np.nan)
     fill(buffer.labels[row], np.nan)
-    _index_entry(join.places, entry, row)
+    index_entry(join.places, entry, row)
     return row
 
 
 @helper
-def release(join: JoinState, ends: QueueEnds, entry: JoinEntry) -> None:
-    join.status[0].early -= entry.state == EARLY
+def release(join: JoinState, buffer: JoinBuffer, row: int) -> None:
+    status, entry = join.status[0], buffer.entries[row]
+    status.early -= entry.state == EARLY
+    status.past_due -= entry.state == WAITING and buffer.items[row, 0].missed != 0
     entry.state = GONE
-    ends.held -= 1
+    buffer.ends[0].held -= 1
     remove(join.places, entry.id_hash)
 
 
 @helper
-def expire(join: JoinState, buffer: JoinBuffer, clock: float) -> None:
-    """Drop the oldest entries while there are too many, or they are too old at `clock`."""
-    ends, status = buffer.ends[0], join.status[0]
-    while ends.head < ends.tail:
-        oldest = buffer.entries[ends.head]
-        if oldest.state != GONE:
-            if oldest.since == -np.inf < clock:  # age counts from the first time seen
-                for row in range(ends.head, ends.tail):
-                    buffer.entries[row].since = max(buffer.entries[row].since, clock)
-            if ends.held <= join.size and not oldest.since < clock - join.max_age:
-                return
-            status.expired += oldest.state == WAITING
-            status.unmatched += oldest.state == EARLY
-            release(join, ends, oldest)
+def drop_early_updates(join: JoinState, updates: JoinBuffer, key: int) -> None:
+    """Skip the early update with this key, and the later ones of its id."""
+    while updates.ends[0].held and find_early_update(join.places, key) != NONE:
+        release(join, updates, find_early_update(join.places, key))
+        join.status[0].skipped_updates += 1
+        key += NEXT_EARLY
+
+
+@helper
+def next_to_expire(
+    rules: JoinRules, ends: QueueEnds, entries: Structs[JoinEntry], clock: float
+) -> int:
+    """The oldest entry's row if there are too many, or it is too old at `clock`; or else NONE."""
+    while ends.head < ends.tail and entries[ends.head].state == GONE:
         ends.head += 1
+    if ends.head == ends.tail:
+        return NONE
+    oldest = entries[ends.head]
+    if oldest.since == -np.inf < clock:  # age counts from the first time seen
+        for row in range(ends.head, ends.tail):
+            entries[row].since = max(entries[row].since, clock)
+    return ends.head if ends.held > rules.size or oldest.since < clock - rules.max_age else NONE
 
 
 @helper
-def open_deadlines(join: JoinState, buffer: JoinBuffer, row: int) -> int:
-    """A bit for each target that has a deadline which an entry can still miss.
-
-    A query that came long after both its times cannot: its outcome may have come and expired.
-    """
-    entry, targets = buffer.entries[row], 0
-    for target in range(len(join.units)):
-        due = buffer.starts[row, target]
-        if join.units[target] == DEADLINE and due == due:
-            if entry.state == WAITING:
-                is_open = not (due < entry.since and entry.time < entry.since - join.max_age)
-            else:
-                is_open = math.isnan(buffer.labels[row, target])
-            targets |= is_open << target
-    return targets
+def expire(join: JoinState, buffer: JoinBuffer, clock: float) -> None:
+    """Drop the notes, or the early updates, that are too many or too old."""
+    while True:
+        row = next_to_expire(join.rules[0], buffer.ends[0], buffer.entries, clock)
+        if row == NONE:
+            return
+        entry = buffer.entries[row]
+        if entry.state >= EARLY_UPDATE:
+            drop_early_updates(join, buffer, entry.id_hash)
+        else:
+            join.status[0].unmatched += entry.state == EARLY
+            release(join, buffer, row)
 
 
 @helper
-def schedule(join: JoinState, buffer: JoinBuffer, row: int) -> None:
-    """Put an entry's open deadlines on the heap, or else the end of a query's wait."""
-    entry, status, targets = buffer.entries[row], join.status[0], open_deadlines(join, buffer, row)
-    for target in range(len(join.units)):
-        if targets >> target & 1:
-            push(join.heap, status.heap_size, buffer.starts[row, target], entry.id_hash)
-            status.heap_size += 1
-            if entry.state != WAITING:  # the note must outlast its deadline
-                entry.since = max(entry.since, buffer.starts[row, target])
-    if entry.state == WAITING and not targets:
-        push(join.heap, status.heap_size, entry.since + join.max_age, entry.id_hash)
-        status.heap_size += 1
-
-
-@kernel
-def index_buffer(join: JoinState, buffer: JoinBuffer) -> None:
-    """Enter a buffer that has no gaps in a fresh map and heap."""
-    for row in range(buffer.ends[0].tail):
-        _index_entry(join.places, buffer.entries[row], row)
-        if buffer.entries[row].state != EARLY:
-            schedule(join, buffer, row)
-
-
-@helper
-def mark_joined(
+def close_item(
     join: JoinState, queries: JoinBuffer, notes: JoinBuffer, row: int, since: float
 ) -> int:
-    """Replace a waiting query by a note, and return the note's row."""
+    """Replace an open item by a note, and return the note's row."""
     query = queries.entries[row]
-    release(join, queries.ends[0], query)
+    release(join, queries, row)
     note = add_entry(join, notes, JOINED, query.id_hash, since)
     notes.entries[note].time = query.time
     copy_row(queries.starts[row], notes.starts[note])
+    for target in range(len(join.units)):
+        if queries.items[row, 0].missed >> target & 1:
+            notes.labels[note, target] = np.inf
     return note

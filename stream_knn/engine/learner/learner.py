@@ -41,6 +41,7 @@ from stream_knn.index.base import Index
 from stream_knn.index.exact.index import ExactIndex
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.hashmap import MAX_LOAD, new_map, put_all
+from stream_knn.prediction import ClassNames
 from stream_knn.structs import Structs, assign
 from stream_knn.window import Window
 
@@ -94,11 +95,11 @@ class Learner:
     ) -> None:
         """Handle the events from `at` to `stop`."""
         searches, id_sources = self._context.searches, self._context.id_sources
-        flags = output.neighbors.flags
+        begun = output.neighbors.flags, output.neighbors.counts
         while at < stop:
             window, samples = self.window, self.window.samples
             reason, at, count, added, amends = apply_events(
-                samples[:], self._state[:], events[:], (at, stop), searches[:], flags, id_sources
+                samples[:], self._state[:], events[:], (at, stop), searches[:], begun, id_sources
             )
             if added:
                 end = window.hi - samples.base
@@ -262,7 +263,8 @@ class Learner:
             self._begin_index(name)
 
     def _begin_index(self, name: str) -> None:
-        self.index = new_index(name, self.window, self._context.config)
+        config = self._context.config
+        self.index = new_index(name, self.window, config.window.size, config.model.recall)
         self.index.set_distance(self._metric, self._scales)
 
     def _count_window(self) -> None:
@@ -275,6 +277,10 @@ class Learner:
         """Keep what is left of these forgotten samples out of every later `state`."""
         self.window.erase(id_hashes)
         self.index.note_forgotten(id_hashes)
+
+    @property
+    def class_names(self) -> list[ClassNames | None]:
+        return self._classes.names
 
     @property
     def expiry(self) -> float:

@@ -145,8 +145,7 @@ def describe_neighbors(
             output.flags[answer, FAR] = is_far and found > 0
             output.flags[answer, TOO_FEW] = found < support.needed
             counts, answered[answers] = output.counts[answer], answer
-            counts.found, counts.size, counts.learned = found, request.size, request.learned
-            counts.class_list = class_list
+            counts.found, counts.class_list = found, class_list
             answers += 1
         if request.evaluates != NONE:
             _widen(fences, point)

@@ -8,16 +8,16 @@ The rules:
 - A new label is *evaluated*: the model predicts it, and learns from its error. That search sees the
   window as it stood at the sample's `time`, less what has left since. If little of that is there,
   it sees the older half of the window instead. Each target of an item is evaluated once.
+- A cancel withdraws the sample with its id, which the join had taken for late.
 - A recent label that is corrected or forgotten is *retracted*: the model takes back what it taught.
 """
 
-import math
 from typing import Final
 
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import ASK, FORGET, OUTCOME, SAMPLE
+from stream_knn.batch import ASK, CANCEL, FORGET, OUTCOME, SAMPLE
 from stream_knn.engine.classes import find_slots
 from stream_knn.engine.events import Event, Events, has_features
 from stream_knn.engine.learner.time_search import first_since, known_by
@@ -30,9 +30,11 @@ from stream_knn.engine.learner.window_state import (
     has_rare_feature,
 )
 from stream_knn.index.search_batch import SearchBatch, SearchRequest
-from stream_knn.jit.basics import NONE, copy_row
+from stream_knn.jit.basics import NONE, copy_row, is_same
 from stream_knn.jit.compile import Plain, helper, inline, kernel, spliced
 from stream_knn.jit.hashmap import ABSENT, MAX_LOAD, expect, lookup, mix_bits
+from stream_knn.prediction import PredictionCounts
+from stream_knn.structs import Structs
 from stream_knn.window import ALIVE, WindowColumns
 
 # Why `apply_events` returned.
@@ -101,14 +103,6 @@ def _known_by(samples: WindowColumns, lo: int, hi: int, time: float) -> int:
 
 
 @inline
-def _same(first: Array, second: Array) -> bool:
-    for at in range(len(first)):
-        if first[at] != second[at] and not (math.isnan(first[at]) and math.isnan(second[at])):
-            return False
-    return True
-
-
-@inline
 def is_drawn(seq: int, one_in: int) -> bool:
     """Picks every early sample, then one in a power of two, out of step with any cycle."""
     return seq < _DRAW_ALL_UNTIL or (mix_bits(seq) >> 8) & (one_in - 1) == 0
@@ -121,13 +115,18 @@ def _request_answer(
     status = state.status[0]
     request = _request(searches, count, query.scalars, query.vector, status)
     request.start = _oldest_seen_at(samples, status, query.header.time)
-    request.answer, request.exclude_seq = (
-        query.header.answer,
-        lookup(state.table, query.header.id_hash),
-    )
-    request.size = status.live - (request.start - status.lo)
-    for seq in range(status.lo, request.start if request.has_dead else 0):
-        request.size += samples.headers[seq - samples.base].died_at != ALIVE
+    request.answer = query.header.answer
+    request.exclude_seq = lookup(state.table, query.header.id_hash)
+
+
+@spliced
+def _count_for(
+    samples: WindowColumns, status: LearnerStatus, time: float, counts: PredictionCounts
+) -> None:
+    start = _oldest_seen_at(samples, status, time)
+    counts.size, counts.learned = status.live - (start - status.lo), status.counters.learned
+    for seq in range(status.lo, start if status.hi - status.lo > status.live else 0):
+        counts.size += samples.headers[seq - samples.base].died_at != ALIVE
 
 
 @spliced
@@ -151,8 +150,8 @@ def _request_evaluation(
         and request.version == status.version
         and request.evaluates == request.retracts == NONE
         and (request.start, request.stop, request.exclude_seq) == (start, stop, earlier)
-        and _same(searches.scalars[count - 1], scalars)
-        and _same(searches.vectors[count - 1], vector)
+        and is_same(searches.scalars[count - 1], scalars)
+        and is_same(searches.vectors[count - 1], vector)
     ):
         request = _request(searches, count, scalars, vector, status)
         request.start, request.stop, request.exclude_seq = start, stop, earlier
@@ -218,9 +217,9 @@ def _draft(samples: WindowColumns, event: Event, row: int, earlier: int) -> int:
     if is_new:
         return news if news else NONE
     repeats = (
-        _same(samples.labels[row], samples.labels[earlier])
-        and _same(samples.scalars[row], samples.scalars[earlier])
-        and _same(samples.vectors[row], samples.vectors[earlier])
+        is_same(samples.labels[row], samples.labels[earlier])
+        and is_same(samples.scalars[row], samples.scalars[earlier])
+        and is_same(samples.vectors[row], samples.vectors[earlier])
     )
     return NONE if repeats else news
 
@@ -245,10 +244,10 @@ def apply_events(
     given: Plain[Events],
     span: tuple[int, int],
     batch: Plain[SearchBatch],
-    flags: Array,
+    output: tuple[Array, Structs[PredictionCounts]],
     id_sources: Array,
 ) -> tuple[int, int, int, int, bool]:
-    """Apply the events in `span`, or until Python is needed, and flag the queries' features.
+    """Apply the events in `span`, or until Python is needed, and begin the queries' `output`.
 
     Returns why it stopped, the next event, the counts of searches requested and of samples added,
     and whether any amends another. `id_sources` gets where each added sample's id is: an event or,
@@ -256,7 +255,7 @@ def apply_events(
     """
     samples, searches = WindowColumns(*window), SearchBatch(*batch)
     state, events = WindowState(*kept), Events(*given)
-    status, (at, stop) = state.status[0], span
+    status, (at, stop), (flags, counts) = state.status[0], span, output
     reason, count, added, amends = DONE, 0, 0, False
     while at < stop and reason == DONE:
         header = events.headers[at]
@@ -281,11 +280,12 @@ def apply_events(
             status.unaudited += role != ASK and status.audit_every > 0
             if role != ASK and 0 < status.audit_every <= status.unaudited:
                 reason, status.unaudited = AUDIT, 0
-            if header.answer != NONE or reason == AUDIT:
+            if (header.answer != NONE and header.is_searched) or reason == AUDIT:
                 _request_answer(samples, state, searches, count, event)
                 count += 1
             if header.answer != NONE:
                 flag_features(state, event.scalars, event.vector, flags[header.answer])
+                _count_for(samples, status, header.time, counts[header.answer])
             continue
 
         earlier = lookup(state.table, header.id_hash)
@@ -298,7 +298,7 @@ def apply_events(
         if is_new and header.happened_at < header.label_clock - status.max_age:
             status.counters.too_old += 1
             continue
-        if role != FORGET:
+        if role < CANCEL:
             if not find_slots(state.classes, events.labels[at - 1], samples.labels[row]):
                 return NEW_CLASS, at - 1, count, added, amends
             news = _draft(samples, event, row, earlier_row)
@@ -313,7 +313,7 @@ def apply_events(
         if not is_new:
             count_sample(samples, state, earlier, False)
             samples.headers[earlier_row].died_at = status.version
-        if role != FORGET:
+        if role < CANCEL:
             count_sample(samples, state, status.hi, True)
             status.counters.learned += is_new
             status.counters.corrected += not is_new
@@ -326,8 +326,9 @@ def apply_events(
             reason = REFRESH if status.hi == status.next_refresh else DONE
         evict(samples, state, header.label_clock)
         if not is_new:
-            correction = NONE if role == FORGET else status.hi - 1
+            correction = status.hi - 1 if role < CANCEL else NONE
             count += _request_retraction(samples, status, searches, count, earlier, correction)
+        status.counters.corrected += role == CANCEL
         if role == FORGET:
             reason = _after_forgetting(samples, state, earlier_row)
     return CLASS_LEFT if reason == DONE and status.has_vacated else reason, at, count, added, amends

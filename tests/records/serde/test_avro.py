@@ -111,7 +111,7 @@ def test_credentials_come_from_the_environment(registry, message, monkeypatch):
 @pytest.mark.parametrize("form", ["json", "msgpack", "avro"])
 def test_an_alert_is_the_same_in_every_format(registry, form):
     config = avro(registry) if form == "avro" else configure(kafka={"format": form})
-    for alert in two_alerts().to_list(has_stages=True):
+    for alert in two_alerts().to_list():
         assert decoder(config)(alert_encoder(config)(alert)) == alert.to_dict()
     assert list(registry.subjects) == ["model.alerts-value"] * (form == "avro")
 

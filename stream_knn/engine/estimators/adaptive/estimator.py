@@ -53,7 +53,7 @@ class AdaptiveEstimator(Estimator):
             moved = drift.moved_features(self.context.encoding, samples, request["start"], seq)
             horizon = int(searches.horizons[collapses[search]])
             event = DriftEvent(self._key, learned, time if time > -np.inf else None, horizon, moved)
-            self.context.drift_events.append(event)
+            self.context.drift_events.append((event, None))
 
     def move_classes(self, target: int, former: Array) -> None:
         super().move_classes(target, former)

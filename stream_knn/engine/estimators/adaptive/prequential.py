@@ -227,7 +227,8 @@ def predict_and_update(
         elif row != NONE:
             _write_class(forecast, target, answer, output.shares[row])
         if row != NONE and item.is_first_target:
-            output.counts[row].horizon = _effective_horizon(item, len(seqs), request.size)
+            counts = output.counts[row]
+            counts.horizon = _effective_horizon(item, len(seqs), counts.size)
         if not has_label:
             continue
 

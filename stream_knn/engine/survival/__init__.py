@@ -1,0 +1,1 @@
+"""When an open item will end: its neighbors' survival curve, which gives its risk and its ETA."""
