@@ -23,10 +23,11 @@ from stream_knn.engine.keyed.models import KeyedModels
 from stream_knn.engine.learner.learner import Learner
 from stream_knn.engine.output import OutputBuffers
 from stream_knn.engine.reconfigure import carry_over
+from stream_knn.engine.reopening import with_lives
 from stream_knn.engine.stats import Counters, DriftEvent, Quality, Stats, add_counters
-from stream_knn.engine.survival.disruptions import active
 from stream_knn.engine.survival.model import SurvivalModel
 from stream_knn.engine.survival.models import SurvivalModels
+from stream_knn.engine.survival.stages.disruptions import active
 from stream_knn.index.base import Index
 from stream_knn.jit.basics import NONE
 from stream_knn.prediction import BY_QUERY, Predictions
@@ -286,7 +287,9 @@ class Engine:
         """Resume from `state`. Under a changed config, whatever still serves is kept."""
         saved = load_config(state["config"])
         engine = cls(config or saved)
-        state = carry_over(saved, engine.config, state)
+        state = carry_over(
+            saved, engine.config, state if "survival" in state else with_lives(saved, state)
+        )
         context = engine._context
         keyed = engine._keyed
         assign(engine._clocks, state["clocks"])
@@ -300,8 +303,12 @@ class Engine:
             if keyed is not None and not keyed.learners[number].window.hi:
                 keyed.retire(number)
         if engine._join and state["join"]:
-            engine._join.restore(state["join"])
-        if engine._survival and state.get("survival"):
+            join, survival = state["join"], engine._survival
+            attached = (
+                survival.restore_columns(join["attached"], len(join["ids"])) if survival else {}
+            )
+            engine._join.restore(join, attached)
+        if engine._survival and state["survival"]:
             engine._survival.restore(state["survival"])
         return engine
 

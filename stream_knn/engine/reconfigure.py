@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from stream_knn.config import Config
+from stream_knn.engine.survival.spells import spell_encoding
 from stream_knn.errors import ConfigError
 from stream_knn.features.encoding import FeatureEncoding
 
@@ -18,38 +19,48 @@ def carry_over(saved: Config, config: Config, state: dict[str, Any]) -> dict[str
     """`state` as `config` needs it.
 
     Where anything but the samples themselves has stopped holding, each learner is left with only
-    its window and counts, to learn from again.
+    its window and counts, to learn from again, and each survival model with its spells.
     """
     _check(saved, config, state)
-    if _learning(saved) == _learning(config):
+    if _learning(saved) == _learning(config) and saved.has_stages == config.has_stages:
         return state
-    old, new = FeatureEncoding(saved), FeatureEncoding(config)
+    new = FeatureEncoding(config)
     targets = [list(saved.targets).index(name) for name in config.targets]
 
-    def convert(columns: dict[str, Any]) -> dict[str, Any]:
+    def convert(columns: dict[str, Any], old: FeatureEncoding) -> dict[str, Any]:
         columns = dict(columns)
-        if columns["scalars"].shape[1] or columns["vectors"].shape[1]:
+        if "scalars" in columns and (columns["scalars"].shape[1] or columns["vectors"].shape[1]):
             columns["scalars"], columns["vectors"] = new.adopt(
                 old, columns["scalars"], columns["vectors"]
             )
-        for name in ("labels", "starts"):
+        for name in ("labels", "starts", "first_answers"):
             if name in columns and columns[name].shape[1]:
                 columns[name] = columns[name].take(targets, axis=1)
+        if "items" in columns:
+            items = columns["items"] = columns["items"].copy()
+            items["missed"] = sum(
+                (items["missed"] >> was & 1) << at for at, was in enumerate(targets)
+            )
         return columns
 
     def samples_of(learner: dict[str, Any]) -> dict[str, Any]:
         classes = {"names": [learner["classes"]["names"][at] for at in targets]}
-        return {
-            "window": convert(learner["window"]),
-            "status": learner["status"],
-            "classes": classes,
-        }
+        window = convert(learner["window"], of_items)
+        return {"window": window, "status": learner["status"], "classes": classes}
 
-    join = state["join"]
-    return state | {
-        "learners": {number: samples_of(each) for number, each in state["learners"].items()},
-        "join": join and join | {name: convert(join[name]) for name in ("queries", "notes")},
-    }
+    def spells_of(model: dict[str, Any]) -> dict[str, Any]:
+        window = convert(model["window"], of_spells if "fitted" in model else of_items)
+        return {"window": window, "status": model["status"], "stats": model["stats"][targets]}
+
+    of_items, of_spells, state = FeatureEncoding(saved), spell_encoding(saved), dict(state)
+    if _learning(saved) != _learning(config):
+        state["learners"] = {number: samples_of(each) for number, each in state["learners"].items()}
+    if join := state["join"]:
+        tables = join.keys() & {"queries", "notes", "updates", "attached"}
+        state["join"] = join | {name: convert(join[name], of_items) for name in tables}
+    if models := state["survival"]:
+        state["survival"] = {number: spells_of(each) for number, each in models.items()}
+    return state
 
 
 def _learning(config: Config) -> object:

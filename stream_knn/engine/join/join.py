@@ -158,7 +158,7 @@ class Join:
                 self._make_room()
 
     def _ids_of(self, items: Any, given: Array) -> Array:
-        """An amendment that no item is open for gets a wrong id, but its sample has the right one."""
+        """A closed item that is learned as late gets a wrong id, but its sample has its own."""
         ids: Array = given[items["source"]]
         rows, known = items["item_row"], self.attached["ids"]
         if len(opening := (items["action"] == OPENS).nonzero()[0]):
@@ -198,12 +198,12 @@ class Join:
         ids = attached.pop("ids").tolist()
         return {"ids": ids, "status": status, "attached": attached, **buffers}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        """`state` must have all the attached columns."""
+    def restore(self, state: Mapping[str, Any], attached: Columns) -> None:
         for name in self._buffers.keys() & state.keys():
             saved = state[name]
             entries, items = JoinEntry.restore(saved["entries"]), Item.restore(saved["items"])
             self._buffers[name] = saved | {"entries": entries, "items": items}
-        self.attached = {**state["attached"], "ids": np.array(state["ids"], object)}
+        self.attached = {**attached, "ids": np.array(state["ids"], object)}
         assign(self.status, state["status"])
+        self.status["past_due"] = np.count_nonzero(self._buffers["queries"]["items"]["missed"])
         self._make_room()

@@ -1,7 +1,7 @@
 """Reads each timed target's answer off one curve, so that the risk and the ETA agree.
 
 The adaptive model's risk for the first deadline is the stacker's. The curve is then rescaled on
-each side of that due time to match it (Jeffrey's rule), and everything else is read from the result.
+each side of that due time to match it (Jeffrey's rule), and all else is read from the result.
 """
 
 import math
@@ -9,19 +9,22 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from stream_knn.engine.derived_labels import DEADLINE
+from stream_knn.arrays import Array
+from stream_knn.engine.derived_labels import DEADLINE, PLAIN, resolve_label
 from stream_knn.engine.estimators.class_target import DecisionRule, decide
 from stream_knn.engine.estimators.running_loss import LOSS_MEMORY, TargetStats, count_loss
+from stream_knn.engine.events import EventHeader
+from stream_knn.engine.item_events import ENDS, ItemEvent
 from stream_knn.engine.output import TimedOutput
 from stream_knn.engine.survival.kaplan_meier import Curve, survival_at, time_at
-from stream_knn.engine.survival.risk_stacker import bounded
+from stream_knn.engine.survival.stages.risk_stacker import bounded
 from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.jit.simd import scratch
 from stream_knn.prediction import PROBABILITIES
-from stream_knn.structs import Struct
+from stream_knn.structs import Struct, Structs
 
 # The risk is averaged over due times this far to either side, in shares of the curve's middle half.
-_BLURS: Final = (-0.5, -0.2, 0.0, 0.2, 0.5)
+_BLURS: Final = (-0.35, -0.14, 0.0, 0.14, 0.35)
 _WHOLE_SECONDS_FROM: Final = 60.0  # an ETA that is further off than this has no fraction
 _MAX_LOSS: Final = 100.0  # times the baseline's, once it has had
 _SETTLING: Final = 20  # so many labels
@@ -71,10 +74,10 @@ def matched(curve: Curve, now: float, due: float, risk: float) -> Distribution:
 
 
 @inline
-def _risk_past(curve: Curve, shown: Distribution, due: float) -> float:
+def _risk_past(shown: Distribution, due: float, level: float) -> float:
+    """`level` is the plain curve's at that due time."""
     if due == shown.due:
         return shown.risk
-    level = survival_at(curve, due - shown.now)
     if level <= shown.plain:
         return level * shown.risk / shown.plain
     return 1 - (1 - level) * (1 - shown.risk) / (1 - shown.plain)
@@ -98,16 +101,16 @@ def _end_by(curve: Curve, shown: Distribution, chance: float) -> float:
 
 
 @helper
-def write_risk(
+def _write_risk(
     target: TimedTarget,
     rate: float,
-    risk: float,
-    vote: float,
+    risks: tuple[float, float],
     output: TimedOutput,
     at: int,
     answer: int,
 ) -> None:
-    """A risk of NaN gives no answer."""
+    """`risks` are the final one and the plain curve's. NaN gives no answer."""
+    risk, vote = risks
     shares, rates = output.shares[at, answer], scratch(np.float64, 2)
     shares[-1, 0], shares[-1, 1] = 1 - vote, vote  # VOTES, if there is such a plane
     shares[PROBABILITIES, 0], shares[PROBABILITIES, 1] = 1 - risk, risk
@@ -116,68 +119,95 @@ def write_risk(
     output.answers[at, answer].value = value if risk == risk else np.nan
 
 
-@spliced
-def write_deadline(
-    curve: Curve,
-    shown: Distribution,
-    target: TimedTarget,
-    rate: float,
-    output: TimedOutput,
-    at: int,
-    answer: int,
-) -> None:
-    timing = output.timings[at, answer]
-    timing.p10, timing.p50 = _end_by(curve, shown, 0.1), _end_by(curve, shown, 0.5)
-    timing.p90 = _end_by(curve, shown, 0.9)
-    if timing.due > shown.now:
-        risk, vote = (
-            _risk_past(curve, shown, timing.due),
-            survival_at(curve, timing.due - shown.now),
-        )
-        write_risk(
-            target,
-            rate,
-            bounded(risk) if curve.shape[0].is_smooth else vote,
-            vote,
-            output,
-            at,
-            answer,
-        )
-
-
-@spliced
-def write_duration(
-    curve: Curve,
-    shown: Distribution,
-    target: TimedTarget,
-    start: float,
-    output: TimedOutput,
-    at: int,
-    answer: int,
-) -> None:
-    out, miss = output.answers[at, answer], (1 - target.coverage) / 2
-    out.value = (_end_by(curve, shown, 0.5) - start) / target.unit
-    out.lower = (_end_by(curve, shown, miss) - start) / target.unit
-    out.upper = (_end_by(curve, shown, 1 - miss) - start) / target.unit
-    out.vote = (shown.now + time_at(curve, 0.5) - start) / target.unit
-
-
 @inline
-def answer_of(target: TimedTarget, output: TimedOutput, at: int, answer: int) -> float:
+def answer_of(unit: float, output: TimedOutput, at: int, answer: int) -> float:
     """The risk or the duration that has been written."""
-    is_risk = target.unit == DEADLINE
-    return float(
-        output.shares[at, answer, PROBABILITIES, 1] if is_risk else output.answers[at, answer].value
-    )
+    if unit == DEADLINE:
+        return float(output.shares[at, answer, PROBABILITIES, 1])
+    return float(output.answers[at, answer].value)
 
 
 @spliced
-def score_answer(stats: TimedStats, is_risk: bool, answer: float, label: float) -> None:
-    """Take in a label, with the answer that its query got or else NaN."""
-    is_limited = stats.losses.scored >= _SETTLING and not is_risk
-    limit = _MAX_LOSS * stats.losses.baseline_loss if is_limited else np.inf
-    error, surprise = min(abs(label - answer), limit), min(abs(label - stats.mean), limit)
-    if answer == answer and stats.labels:
-        count_loss(stats.losses, error ** (1 + is_risk), surprise ** (1 + is_risk))
-    stats.labels += 1
-    stats.mean += math.copysign(surprise, label - stats.mean) / min(stats.labels, LOSS_MEMORY)
+def write_without_curve(
+    targets: Structs[TimedTarget],
+    stats: Structs[TimedStats],
+    event: EventHeader,
+    now: float,
+    starts: Array,
+    first_answers: Array,
+    output: TimedOutput,
+) -> None:
+    """Write what stands unless a curve replaces it: the window's answer, now or at the query."""
+    for at, target in enumerate(targets):
+        timing, answer = output.timings[at, event.answer], output.answers[at, event.answer]
+        if target.unit == DEADLINE:
+            timing.due = starts[at]
+            timing.p10 = timing.p50 = timing.p90 = np.nan
+            if timing.due <= now or not event.is_searched:
+                risk = 1.0 if timing.due <= now else first_answers[at]
+                _write_risk(target, stats[at].mean, (risk, risk), output, at, event.answer)
+        elif target.unit != PLAIN:
+            if not event.is_searched:
+                answer.value = answer.vote = first_answers[at]
+                answer.lower = answer.upper = np.nan
+            if answer.value < (now - starts[at]) / target.unit:  # It has been open for longer.
+                answer.value = answer.vote = answer.lower = answer.upper = np.nan
+
+
+@spliced
+def write_from_curve(
+    targets: Structs[TimedTarget],
+    stats: Structs[TimedStats],
+    curve: Curve,
+    shown: Distribution,
+    starts: Array,
+    output: TimedOutput,
+    row: int,
+) -> None:
+    median = _end_by(curve, shown, 0.5)
+    for at, target in enumerate(targets):
+        timing, answer, start = output.timings[at, row], output.answers[at, row], starts[at]
+        if target.unit == DEADLINE:
+            timing.p10, timing.p90 = _end_by(curve, shown, 0.1), _end_by(curve, shown, 0.9)
+            timing.p50 = median
+            if start > shown.now:
+                risk = vote = survival_at(curve, start - shown.now)
+                if curve.shape[0].is_smooth:
+                    risk = bounded(_risk_past(shown, start, vote))
+                _write_risk(target, stats[at].mean, (risk, vote), output, at, row)
+        elif target.unit != PLAIN and start == start:
+            miss = (1 - target.coverage) / 2
+            answer.value = (median - start) / target.unit
+            answer.lower = (_end_by(curve, shown, miss) - start) / target.unit
+            answer.upper = (_end_by(curve, shown, 1 - miss) - start) / target.unit
+            answer.vote = (shown.now + time_at(curve, 0.5) - start) / target.unit
+
+
+@spliced
+def score_answers(
+    targets: Structs[TimedTarget],
+    stats: Structs[TimedStats],
+    item: ItemEvent,
+    starts: Array,
+    first_answers: Array,
+) -> None:
+    """Take in a closed item's labels. With no outcome it has only the deadlines that it missed."""
+    for at, target in enumerate(targets):
+        own, is_risk = stats[at], target.unit == DEADLINE
+        label = resolve_label(target.unit, starts[at], item.time)
+        if (
+            target.unit == PLAIN
+            or label != label
+            or not (item.action == ENDS or (is_risk and label))
+        ):
+            continue
+        is_limited = own.losses.scored >= _SETTLING and not is_risk
+        limit = _MAX_LOSS * own.losses.baseline_loss if is_limited else np.inf
+        error, surprise = (
+            min(abs(label - first_answers[at]), limit),
+            min(abs(label - own.mean), limit),
+        )
+        if first_answers[at] == first_answers[at] and own.labels:
+            count_loss(own.losses, error ** (1 + is_risk), surprise ** (1 + is_risk))
+        own.labels += 1
+        own.mean += math.copysign(surprise, label - own.mean) / min(own.labels, LOSS_MEMORY)

@@ -9,9 +9,9 @@ from stream_knn.engine.derived_labels import PLAIN, target_units
 from stream_knn.engine.estimators.class_target import decision_rule
 from stream_knn.engine.survival.admission import Plan
 from stream_knn.engine.survival.answers import TimedTarget
-from stream_knn.engine.survival.forecast import CurveRules, Forecasting
+from stream_knn.engine.survival.forecast import Forecasting
 from stream_knn.engine.survival.kaplan_meier import Observation, new_curve
-from stream_knn.engine.survival.neighbors import Neighborhood, Subject
+from stream_knn.engine.survival.neighbors import CurveRules, Neighborhood, Subject
 from stream_knn.engine.survival.spells import point_sources, spell_encoding
 from stream_knn.index.search_batch import WHOLE_WINDOW, SearchBatch
 from stream_knn.jit.basics import NONE
@@ -32,9 +32,7 @@ class SurvivalContext:
         self.config, self.engine, self.encoding = config, engine, spell_encoding(config)
         self.sources = point_sources(engine.encoding, self.encoding)
         self.size = min(config.window.size, _ADAPTIVE_SPELLS if model.adaptive else _MAX_SPELLS)
-        self.list_length = length = (
-            _ADAPTIVE_LIST if model.adaptive else model.listed + _TEXTBOOK_SPARE
-        )
+        length = _ADAPTIVE_LIST if model.adaptive else model.listed + _TEXTBOOK_SPARE
         plans = max(8, min(_MAX_PLANS, _MAX_ENTRIES // (length + config.width)))
         self.searches = SearchBatch.allocate(self.encoding, 2 * plans, (WHOLE_WINDOW,), length)
 
@@ -56,11 +54,12 @@ class SurvivalContext:
         work = Neighborhood(
             Subject.new(),
             np.empty(len(self.sources)),
-            np.zeros((2, length), np.uint16),
+            np.empty_like(self.searches.vectors[0]),
+            np.empty(2 * length, np.uint16),
             Observation.empty(2 * length + 1),
             np.empty(2 * length + 1, np.int64),
-            np.empty_like(self.searches.seqs[0, 0]),
-            np.empty_like(self.searches.distances[0, 0]),
+            np.empty_like(self.searches.seqs[:2]),
+            np.empty_like(self.searches.distances[:2]),
         )
         self.common = self.forecasting[:], work[:], new_curve(2 * length)[:], self.searches[:]
         """What `forecast_items` takes."""

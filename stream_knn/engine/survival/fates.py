@@ -7,11 +7,11 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.engine.item_events import ENDS, IS_CENSORED, MOVES, ItemEvent
 from stream_knn.engine.survival.admission import Plan
-from stream_knn.engine.survival.pace import exits_of
-from stream_knn.engine.survival.risk_stacker import learn_risk
 from stream_knn.engine.survival.spells import Spell, SpellColumns
-from stream_knn.engine.survival.stages import Stages, slot_of
-from stream_knn.engine.survival.trend import scales_of
+from stream_knn.engine.survival.stages.pace import exits_of
+from stream_knn.engine.survival.stages.risk_stacker import learn_risk
+from stream_knn.engine.survival.stages.table import Stages, slot_of
+from stream_knn.engine.survival.stages.trend import scales_of
 from stream_knn.jit.basics import NONE, copy_row
 from stream_knn.jit.compile import helper, spliced
 from stream_knn.window import WindowColumns
@@ -44,14 +44,15 @@ def _sweep(samples: WindowColumns, columns: SpellColumns, stages: Stages, plan: 
     now = columns.status[0].now
     for stage in stages.rows:
         stage.seen = stage.expected = 0.0
-    for spell in columns.spells[plan.lo - samples.base : plan.hi - samples.base]:
+    for seq in range(plan.lo, plan.hi):
+        spell = columns.spells[seq - samples.base]
         stage = stages.rows[spell.slot]
         if spell.seen_leaving > now - stage.period and stage.period:
             seen, expected = exits_of(spell, stage, now - stage.period, now)
             stage.seen += seen
             stage.expected += expected
         if spell.is_unscored and spell.due < now and not spell.is_gone:
-            learn_risk(stage.risk_fit, spell)
+            learn_risk(stage.risk_fit, spell, plan.hi - seq)
 
 
 @spliced

@@ -131,6 +131,16 @@ def add_tail(curve: Curve, longest: float) -> None:
         shape.tail = min(max(fitted, _SHORTEST_TAIL * longest), longest)
 
 
+@spliced
+def stay_level(curve: Curve, until: float) -> None:
+    """Begin a step curve's tail no sooner than this, since the plain estimate has none."""
+    shape = curve.shape[0]
+    last, end = curve.knots[shape.knots - 1], curve.knots[shape.knots]
+    if until >= last.time and last.survival:
+        end.time, end.survival = np.nextafter(until, np.inf), last.survival
+        shape.knots += 1
+
+
 @inline
 def _between(first: Knot, second: Knot, time: float) -> float:
     share = (time - first.time) / (second.time - first.time)

@@ -19,17 +19,19 @@ from stream_knn.engine.survival import admission
 from stream_knn.engine.survival.admission import admit_spells, index_spells
 from stream_knn.engine.survival.answers import TimedStats
 from stream_knn.engine.survival.context import SurvivalContext
-from stream_knn.engine.survival.disruptions import active, find_disruptions
 from stream_knn.engine.survival.forecast import forecast_items
-from stream_knn.engine.survival.refit import no_stages, refit_stages
 from stream_knn.engine.survival.spells import (
     PROMISE,
     STAGE,
+    Spell,
     SpellColumns,
     SpellWindow,
     SurvivalStatus,
+    spell_points,
 )
-from stream_knn.engine.survival.stages import Disruption, Stage, Stages, TrendColumn
+from stream_knn.engine.survival.stages.disruptions import active, find_disruptions
+from stream_knn.engine.survival.stages.refit import no_stages, refit_stages
+from stream_knn.engine.survival.stages.table import Disruption, Stage, Stages, TrendColumn
 from stream_knn.engine.survival.tracks import Tracks
 from stream_knn.features.distance import build_distance, find_units
 from stream_knn.features.scaling import Fence, Scales, estimate_scales
@@ -48,11 +50,13 @@ _SCALE_ROWS: Final = 1024
 _FEW_SPELLS: Final = 256  # with fewer, forgetting one is followed by a refit
 # Open items may fill this share of the window, so that it spans about eight usual waits. A small
 # window lets them have up to half, but no more than so many spells.
-_OPEN_SHARE: Final = 1 / 8
+_OPEN_SHARE: Final = 1 / 4
+_LEAST_ROOM: Final = 1 / 32
 _OPEN_ANYWAY: Final = 1024
 # Spells are mature as far as the last run of this many of which this share has closed.
 _MATURE_RUN: Final = 64
 _MATURE_SHARE: Final = 0.9
+_YOUNG_SHARE: Final = 0.08  # of the spells count as newer in any case
 _STAGE_DISTANCE: Final = 30.0  # between two stages, in typical distances
 
 
@@ -139,7 +143,9 @@ class SurvivalModel:
             self._refit(now)
         spells = window.spells[window.span]
         is_open = (spells["closed"] == np.inf) & (spells["is_gone"] == 0)
-        status["mature"] = window.lo + _mature_count(is_open)
+        status["mature"] = window.lo + min(
+            _mature_count(is_open), int(len(is_open) * (1 - _YOUNG_SHARE))
+        )
         status["kept_share"] = self._share_to_keep(spells[is_open], now)
         if self._context.config.model.adaptive:
             self._look_for_disruptions(now)
@@ -151,9 +157,10 @@ class SurvivalModel:
         """Overdue items are left out of the count, since some may never end."""
         size = self._context.size
         allowed = max(_OPEN_SHARE * size, min(size / 2, _OPEN_ANYWAY))
-        return float(
-            allowed / max(open_spells["stands_for"][~(open_spells["due"] < now)].sum(), allowed)
-        )
+        count = open_spells["stands_for"][~(open_spells["due"] < now)].sum()
+        # However fast their number grows, they must not push out the oldest before those can end.
+        room = np.clip(2 * (1 - len(open_spells) / size), _LEAST_ROOM, 1)
+        return float(room * allowed / max(count, allowed))
 
     def _expire(self, clock: float) -> None:
         """Erase the spells that are too old, which answers have already been passing over."""
@@ -291,6 +298,9 @@ class SurvivalModel:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
+        if "fitted" not in state:
+            self._adopt(state)
+            return
         assign(self._status, state["status"])
         assign(self.stats, state["stats"])
         self.window.restore(state["window"])
@@ -309,6 +319,32 @@ class SurvivalModel:
         self._set_distance()
         self._begin_index(fitted["index"]["name"])
         self.index.restore(fitted["index"])
+
+    def _adopt(self, state: dict[str, Any]) -> None:
+        """Take the newest of some spells whose points have only the items' features, and fit all."""
+        context, status, config = self._context, self._status, self._context.config
+        window = {name: each[-context.size :] for name, each in state["window"].items()}
+        window["spells"] = spells = Spell.restore(window["spells"])
+        headers, promises = window["headers"], np.full(len(spells), np.nan)
+        if config.deadlines:
+            promises = (
+                window["labels"][:, list(config.targets).index(config.deadlines[0])]
+                - headers["time"]
+            )
+        window["scalars"] = spell_points(
+            context.sources, window["scalars"], promises, spells["stage"]
+        )
+        for name in ("hi", "version", "ends", "now", "first_status"):
+            status[name] = state["status"][name]
+        status["lo"], status["live"] = (
+            status["hi"] - len(spells),
+            np.count_nonzero(spells["is_gone"] == 0),
+        )
+        status["next_refit"] = 0
+        assign(self.stats, state["stats"])
+        self.window.restore(window)
+        self._index_ids()
+        self._review(headers["label_clock"].max(initial=-np.inf))
 
 
 def _mature_count(is_open: Array) -> int:

@@ -24,6 +24,7 @@ from stream_knn.engine.survival.context import SurvivalContext
 from stream_knn.engine.survival.model import SurvivalModel
 from stream_knn.engine.survival.tracks import Tracks
 from stream_knn.jit.basics import NONE
+from stream_knn.structs import assign
 
 
 class SurvivalModels:
@@ -39,8 +40,16 @@ class SurvivalModels:
 
     def blank_columns(self, items: int) -> dict[str, Any]:
         """What the join is to keep for so many open items."""
-        tracks = Tracks.blank(items, self.context.list_length, len(self.context.config.targets))
+        tracks = Tracks.blank(items, 2 * self.context.searches.k, len(self.context.config.targets))
         return tracks._asdict() | ({"standings": Standing.new(items)} if self._watch else {})
+
+    def restore_columns(self, saved: dict[str, Any], items: int) -> dict[str, Any]:
+        """Any that was not saved, or has another shape now, begins blank."""
+        columns = self.blank_columns(items)
+        kept = {name for name, each in columns.items() if np.shape(saved.get(name)) == each.shape}
+        for name in kept if "lists" in kept else kept - {"tracks"}:
+            assign(columns[name], saved[name])
+        return columns
 
     def process(self, part: JoinedEvents, attached: dict[str, Any], output: OutputBuffers) -> None:
         """Answer the timed targets. The learners have handled the same events."""
@@ -140,5 +149,6 @@ class SurvivalModels:
     def restore(self, state: dict[int, Any]) -> None:
         for number, each in state.items():
             key = self.context.engine.vocabulary.key_texts.get(number) if self._is_keyed else None
-            self.models[number] = SurvivalModel(self.context, key)
-            self.models[number].restore(each)
+            if len(each["window"]["ids"]):
+                self.models[number] = SurvivalModel(self.context, key)
+                self.models[number].restore(each)

@@ -1,8 +1,8 @@
-"""Turns an open item's lists of neighbors into the observations that its curve is fitted to.
+"""Turns an open item's list of neighbors into the observations that its curve is fitted to.
 
 A neighbor counts only if it stayed in the stage at least as long as the item has, and then for how
-long it went on from there. So the lists that were drawn on entering serve every later answer, until
-so few of them are left that they are drawn again from the spells that stayed so long.
+long it went on from there. So the list that was drawn on entering serves every later answer, until
+so little of it is left that it is drawn again, from the spells that stayed so long.
 """
 
 import math
@@ -11,12 +11,10 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.derived_labels import DEADLINE, resolve_label
-from stream_knn.engine.output import NeighborOutput
 from stream_knn.engine.survival.admission import Plan, list_range
 from stream_knn.engine.survival.kaplan_meier import Observation
-from stream_knn.engine.survival.spells import Spell, SpellColumns, take_stage
-from stream_knn.engine.survival.stages import Stages, covers
+from stream_knn.engine.survival.spells import Spell
+from stream_knn.engine.survival.stages.table import Stages, covers
 from stream_knn.features.distance import DistanceParams, distance
 from stream_knn.index.topk import insert_neighbor
 from stream_knn.jit.basics import NONE, fill
@@ -24,13 +22,30 @@ from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.structs import Struct, Structs
 from stream_knn.window import WindowColumns
 
-# A neighbor's weight is halved at this rank in its list, and at this many spells before the item.
-_HALVING_RANK: Final = 16.0
-_HALVING_AGE: Final = 1024.0
+# The adaptive model halves a neighbor's weight at this rank, and nearly does at this age in spells.
+_HALVING_RANK: Final = 20.0
+_FADING_AGE: Final = 256.0
+# It draws a list again once it has lost half, from so many of the newest spells that will do.
+_MAX_MEASURED: Final = 128
 # Neighbors from other stages count for this much in all, beside 1 for each of the item's own stage.
 _BORROWED: Final = 3.0
+_OVERLOOKED: Final = 1e-3  # of a weight
 _TOUCHING: Final = 1e-9  # a distance that stands in for 0
 _GOLDEN_FRACTION: Final = 0.618034
+
+
+class CurveRules(Struct):
+    """What the config says."""
+
+    k: int
+    """The textbook model's, or 0 for the adaptive model."""
+    needed: int
+    """With fewer neighbors an answer is flagged."""
+    first_deadline: int
+    by_distance: bool
+    is_cosine: bool
+    lists_neighbors: bool
+    """Whether predictions list the curve's neighbors. If not, some target rests on the window's."""
 
 
 class Subject(Struct):
@@ -49,6 +64,8 @@ class Subject(Struct):
     cutoff: float
     """Items that closed before this time are too old to count."""
     listed_at: int
+    count: int
+    """Of its observations."""
 
 
 class Neighborhood(NamedTuple):
@@ -56,18 +73,28 @@ class Neighborhood(NamedTuple):
 
     subject: Structs[Subject]
     point: Array
-    lists: Array
+    vector: Array
+    neighbors: Array
     """See `Tracks.lists`."""
     seen: Structs[Observation]
     rows: Array
     """int64: the spell behind each observation."""
     seqs: Array
     distances: Array
-    """A list in the making, as long as those of a search."""
+    """The results of two searches, as in `SearchBatch`."""
+
+
+class Population(NamedTuple):
+    """What neighbors are drawn from."""
+
+    samples: WindowColumns
+    spells: Structs[Spell]
+    metric: DistanceParams
+    stages: Stages
 
 
 @helper
-def _measure(
+def measure(
     samples: WindowColumns, metric: DistanceParams, point: Array, vector: Array, row: int
 ) -> float:
     return distance(metric, point, vector, samples.scalars[row], samples.vectors[row])
@@ -76,132 +103,15 @@ def _measure(
 @inline
 def _observe(subject: Subject, spell: Spell, out: Observation) -> bool:
     """Write how long a spell went on from where the item is. False if it did not get so far."""
-    is_peer = spell.stage == subject.stage
-    left = spell.left
-    end = (
-        spell.closed
-        if spell.closed < np.inf
-        else max(subject.known_until, spell.entered if left == np.inf else left)
-    )
-    left = min(left, end)
+    is_peer, end = spell.stage == subject.stage, spell.closed
+    if end == np.inf:
+        end = max(subject.known_until, spell.entered if spell.left == np.inf else spell.left)
+    left = min(spell.left, end)
     stay = (left - spell.entered) * (subject.stay_scale / spell.stay_scale if is_peer else 1.0)
     rest = (end - left) * (subject.rest_scale / spell.rest_scale if is_peer else 1.0)
     out.time, out.has_ended = stay - subject.elapsed + rest, spell.has_ended
     out.since = out.time - (end - subject.cutoff) if spell.entered < subject.cutoff else -np.inf
     return stay >= subject.elapsed and spell.closed >= subject.cutoff and not spell.is_gone
-
-
-@helper
-def keep_list(samples: WindowColumns, subject: Subject, seqs: Array, out: Array) -> None:
-    """Store a search's result. An item's own spells are no neighbors of it."""
-    count = 0
-    for seq in seqs[: len(out)]:
-        if seq != NONE and samples.headers[seq - samples.base].id_hash != subject.id_hash:
-            out[count], count = subject.listed_at - seq, count + 1
-    fill(out[count:], 0)
-
-
-@spliced
-def draw_again(
-    samples: WindowColumns,
-    spells: Structs[Spell],
-    metric: DistanceParams,
-    work: Neighborhood,
-    vector: Array,
-    plan: Plan,
-    is_adaptive: bool,
-) -> None:
-    """Draw both lists by measuring every spell that stayed long enough."""
-    subject, seqs, distances = work.subject[0], work.seqs, work.distances
-    subject.listed_at = plan.hi
-    for which in range(2):
-        start, stop = list_range(plan, which == 1, is_adaptive)
-        fill(seqs, NONE)
-        fill(distances, np.inf)
-        for row in range(stop - 1 - samples.base, start - 1 - samples.base, -1):
-            if _observe(subject, spells[row], work.seen[0]):
-                length = _measure(samples, metric, work.point, vector, row)
-                if length < distances[-1]:
-                    insert_neighbor(seqs, distances, row + samples.base, length)
-        keep_list(samples, subject, seqs, work.lists[which])
-
-
-@helper
-def gather(
-    samples: WindowColumns,
-    spells: Structs[Spell],
-    work: Neighborhood,
-    lo: int,
-    which: int,
-    count: int,
-) -> int:
-    """Add one list's usable neighbors, nearest first, after `count` others. Returns the new count."""
-    subject, first = work.subject[0], count
-    for back in work.lists[which]:
-        seq = subject.listed_at - np.int64(back)
-        if back and seq >= lo and _observe(subject, spells[seq - samples.base], work.seen[count]):
-            work.rows[count] = seq - samples.base
-            work.seen[count].weight = 1 / (
-                (1 + (count - first) / _HALVING_RANK) * math.sqrt(1 + back / _HALVING_AGE)
-            )
-            count += 1
-    return count
-
-
-@spliced
-def weigh_plainly(
-    samples: WindowColumns,
-    metric: DistanceParams,
-    work: Neighborhood,
-    vector: Array,
-    count: int,
-    by_distance: bool,
-    is_cosine: bool,
-) -> None:
-    """Weigh equally, or by 1 / distance. Neighbors at distance 0 then leave the others next to none."""
-    for at in range(count):
-        length = (
-            _measure(samples, metric, work.point, vector, work.rows[at]) if by_distance else 1.0
-        )
-        work.seen[at].weight = 1 / max(length * length if is_cosine else length, _TOUCHING)
-
-
-@spliced
-def discount_borrowed(spells: Structs[Spell], work: Neighborhood, count: int) -> None:
-    """Let a rare stage borrow from the others, but not be outvoted by them for long."""
-    stage, borrowed = work.subject[0].stage, 0
-    for row in work.rows[:count]:
-        borrowed += spells[row].stage != stage
-    for at in range(count if borrowed > _BORROWED else 0):
-        work.seen[at].weight *= (
-            1.0 if spells[work.rows[at]].stage == stage else _BORROWED / borrowed
-        )
-
-
-@spliced
-def allow_for_disruptions(
-    samples: WindowColumns, stages: Stages, work: Neighborhood, count: int
-) -> None:
-    """Delay the item for each disruption on its way, and overlook those that it is no part of.
-
-    How long one will last is unknown, so the delay is spread exponentially over the neighbors.
-    """
-    own, delay = stages.rows[work.subject[0].slot], 0.0
-    for each in stages.disruptions:
-        other = stages.rows[each.slot]
-        if not covers(each, work.point):
-            for at in range(count if each.delay else 0):
-                work.seen[at].weight *= (
-                    1e-3 if covers(each, samples.scalars[work.rows[at]]) else 1.0
-                )
-        elif each.stage == own.code:
-            delay += each.delay
-        elif other.usual_stay + other.usual_rest < own.usual_stay + own.usual_rest:
-            delay += each.delay * min(1.0, other.spells / own.spells)
-    for at in range(count if delay else 0):
-        added = -delay * math.log(1 - (0.5 + at * _GOLDEN_FRACTION) % 1)
-        work.seen[at].time += added
-        work.seen[at].since += added
 
 
 @inline
@@ -210,73 +120,141 @@ def is_telling(subject: Subject, each: Observation) -> bool:
     return bool(each.has_ended) or each.time >= subject.left
 
 
-@spliced
-def choose_listed(
-    samples: WindowColumns,
-    columns: SpellColumns,
-    metric: DistanceParams,
-    work: Neighborhood,
-    vector: Array,
-    ends: tuple[int, int],
-    listed: int,
-    lists_all: bool,
-) -> int:
-    """Put the nearest of the observations in `work.seqs`, as rows, and return how many there are.
+@helper
+def keep_list(
+    samples: WindowColumns, subject: Subject, found: tuple[Array, Array], merges: bool, out: Array
+) -> None:
+    """Store two searches' results: merged by distance, or else one in each half of the list.
 
-    `ends` are those of the two lists' observations. A difference in stage adds no distance here.
+    An item's own spells are no neighbors of it.
     """
-    subject, found, peers = work.subject[0], 0, 0
-    for at in range(ends[1]):
-        peers += columns.spells[work.rows[at]].stage == subject.stage and is_telling(
-            subject, work.seen[at]
+    (seqs, distances), length, first, second = found, len(out) // 2, 0, 0
+    for place in range(len(out)):
+        is_first = second == length or (
+            first < length and not (merges and distances[1, 0, second] < distances[0, 0, first])
         )
-    fill(work.seqs, NONE)
-    fill(work.distances, np.inf)
-    for which in range(2):
-        taken = 0
-        for at in range(ends[0] * which, ends[which]):
-            stage = columns.spells[work.rows[at]].stage
-            is_apt = is_telling(subject, work.seen[at]) and (
-                stage == subject.stage or peers < listed
-            )
-            if taken < listed and (lists_all or is_apt):
-                if stage != subject.stage:
-                    take_stage(columns.sources, work.point, stage)
-                length = _measure(samples, metric, work.point, vector, work.rows[at])
-                if stage != subject.stage:
-                    take_stage(columns.sources, work.point, subject.stage)
-                insert_neighbor(
-                    work.seqs[: -(-listed // 8) * 8], work.distances, work.rows[at], length
-                )
-                taken += 1
-        found += taken
-    return min(found, listed)
+        seq = seqs[0, 0, first] if is_first else seqs[1, 0, second]
+        first, second = first + is_first, second + (not is_first)
+        is_other = seq != NONE and samples.headers[seq - samples.base].id_hash != subject.id_hash
+        out[place] = subject.listed_at - seq if is_other else 0
 
 
 @spliced
-def write_listed(
-    samples: WindowColumns,
+def _draw_again(population: Population, work: Neighborhood, plan: Plan, is_adaptive: bool) -> None:
+    samples, subject = population.samples, work.subject[0]
+    subject.listed_at = plan.hi
+    for which in range(2):
+        seqs, distances, peers = work.seqs[which, 0], work.distances[which, 0], 0
+        start, stop = list_range(plan, which == 1, is_adaptive)
+        fill(seqs, NONE)
+        fill(distances, np.inf)
+        for row in range(stop - 1 - samples.base, start - 1 - samples.base, -1):
+            spell = population.spells[row]
+            is_peer = spell.stage == subject.stage
+            if (is_peer or seqs[-1] == NONE) and _observe(subject, spell, work.seen[0]):
+                length = measure(samples, population.metric, work.point, work.vector, row)
+                if length < distances[-1]:
+                    insert_neighbor(seqs, distances, row + samples.base, length)
+                peers += is_peer
+                if is_adaptive and peers == _MAX_MEASURED:
+                    break
+    keep_list(samples, subject, (work.seqs, work.distances), is_adaptive, work.neighbors)
+
+
+@inline
+def _weight(rank: int, age: int) -> float:
+    root = math.sqrt(1 + age / _FADING_AGE)
+    return 1 / ((1 + rank / _HALVING_RANK) * root * math.sqrt(root))
+
+
+@helper
+def _gather(
     spells: Structs[Spell],
-    work: Neighborhood,
-    units: Array,
-    is_cosine: bool,
-    output: NeighborOutput,
-    answer: int,
+    bounds: tuple[int, int],
+    subject: Subject,
+    neighbors: Array,
+    seen: Structs[Observation],
     rows: Array,
 ) -> None:
-    """An open neighbor has no label, unless it has missed that deadline."""
-    for place in range(len(rows)):
-        is_found, length = work.seqs[place] != NONE, work.distances[place]
-        row = rows[place] = max(work.seqs[place], 0)
-        output.distances[answer, place] = length * length / 2 if is_cosine else length
-        for target, unit in enumerate(units):
-            label = np.nan
-            if is_found:
-                spell, start = spells[row], samples.labels[row, target]
-                known = spell.closed if spell.closed < np.inf else work.subject[0].known_until
-                if spell.has_ended or (unit == DEADLINE and known > start):
-                    label = resolve_label(unit, start, known)
-            output.labels[target, answer, place] = label
-            output.slots[target, answer, place] = (
-                int(label) if label == label and unit == DEADLINE else NONE
+    """Observe the usable neighbors, nearest first. `bounds` are the window's `base` and `lo`."""
+    count = 0
+    for back in neighbors:
+        seq = subject.listed_at - np.int64(back)
+        if back and seq >= bounds[1] and _observe(subject, spells[seq - bounds[0]], seen[count]):
+            rows[count] = seq - bounds[0]
+            seen[count].weight = _weight(count, back)
+            count += 1
+    subject.count = count
+
+
+@spliced
+def find_neighbors(
+    population: Population, rules: CurveRules, work: Neighborhood, plan: Plan, usable: int
+) -> int:
+    """Fill in the observations. Takes `Track.usable`, and returns what that is now."""
+    subject, bounds = work.subject[0], (population.samples.base, plan.lo)
+    half = len(work.neighbors) // 2
+    nearest = work.neighbors[: half if rules.k else 2 * half]
+    _gather(population.spells, bounds, subject, nearest, work.seen, work.rows)
+    is_new = plan.search != NONE and not subject.elapsed
+    is_thin = subject.count < rules.k <= usable if rules.k else subject.count < usable // 2
+    if not is_new and (is_thin or usable == NONE):
+        _draw_again(population, work, plan, not rules.k)
+        _gather(population.spells, bounds, subject, nearest, work.seen, work.rows)
+        is_new = True
+    usable = subject.count if is_new else usable
+    if rules.k:
+        telling = 0
+        for each in work.seen[: min(subject.count, rules.k)]:
+            telling += is_telling(subject, each)
+        if subject.count and not telling:
+            _gather(population.spells, bounds, subject, work.neighbors[half:], work.seen, work.rows)
+        subject.count = min(subject.count, rules.k)
+    return usable
+
+
+@spliced
+def weigh_plainly(population: Population, rules: CurveRules, work: Neighborhood) -> None:
+    """Weigh equally, or by 1 / distance, where any at distance 0 leave the others next to none."""
+    for at in range(work.subject[0].count):
+        length = 1.0
+        if rules.by_distance:
+            length = measure(
+                population.samples, population.metric, work.point, work.vector, work.rows[at]
             )
+        work.seen[at].weight = 1 / max(length * length if rules.is_cosine else length, _TOUCHING)
+
+
+@spliced
+def discount_borrowed(population: Population, work: Neighborhood) -> None:
+    """Let a rare stage borrow from the others, but not be outvoted by them for long."""
+    subject, borrowed = work.subject[0], 0
+    for row in work.rows[: subject.count]:
+        borrowed += population.spells[row].stage != subject.stage
+    for at in range(subject.count if borrowed > _BORROWED else 0):
+        if population.spells[work.rows[at]].stage != subject.stage:
+            work.seen[at].weight *= _BORROWED / borrowed
+
+
+@spliced
+def allow_for_disruptions(population: Population, work: Neighborhood) -> None:
+    """Delay the item for each disruption on its way, and overlook those that it is no part of.
+
+    How long one will last is unknown, so the delay is spread exponentially over the neighbors.
+    """
+    stages, count = population.stages, work.subject[0].count
+    own, delay = stages.rows[work.subject[0].slot], 0.0
+    for each in stages.disruptions:
+        other = stages.rows[each.slot]
+        if not covers(each, work.point):
+            for at in range(0 if each.is_habit else count):
+                if covers(each, population.samples.scalars[work.rows[at]]):
+                    work.seen[at].weight *= _OVERLOOKED
+        elif each.stage == own.code:
+            delay += each.delay
+        elif other.usual_stay + other.usual_rest < own.usual_stay + own.usual_rest:
+            delay += each.delay * min(1.0, other.spells / own.spells)
+    for at in range(count if delay else 0):
+        added = -delay * math.log(1 - (0.5 + at * _GOLDEN_FRACTION) % 1)
+        work.seen[at].time += added
+        work.seen[at].since += added

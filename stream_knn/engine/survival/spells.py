@@ -21,10 +21,10 @@ from stream_knn.window import Window, WindowBounds
 
 RISK_INPUTS: Final = 4  # see `risk_stacker`
 
-# The features that a spell's point adds. No config can name these, as its names are not empty.
+# The features that a spell's point adds. No user would give a feature such a name.
 PROMISE: Final = "\0promise"
 STAGE: Final = "\0stage"
-# In place of a source column.
+# In place of a source column. They count from the end, in `spell_points`.
 _FROM_PROMISE: Final = -1
 _FROM_STAGE: Final = -2
 
@@ -42,7 +42,7 @@ class Spell(Struct):
     stage: float
     stay_scale: float = 1.0
     rest_scale: float = 1.0
-    """How long its features say that the stage, and the rest of the way, should take; see `trend`."""
+    """How long its features say that the stay, and the rest of the way, take; see `trend`."""
 
     previous: int = NONE
     """The same item's spell before this one."""
@@ -124,6 +124,12 @@ def write_point(sources: Array, item: ItemEvent, scalars: Array, point: Array) -
             point[column] = math.log(item.promise) if item.promise > 0 else np.nan
         else:
             point[column] = item.stage if source == _FROM_STAGE else scalars[source]
+
+
+def spell_points(sources: Array, scalars: Array, promises: Array, stages: Array) -> Array:
+    """What `write_point` does, for many at once."""
+    logs = np.log(np.where(promises > 0, promises, np.nan))
+    return np.column_stack([scalars, stages, logs]).take(sources, axis=1)
 
 
 @helper

@@ -11,9 +11,9 @@ from stream_knn.structs import Float32, Int32, Struct, Structs
 
 class Track(Struct):
     listed_at: int
-    """The window's end when its lists were drawn."""
+    """The window's end when its list was drawn."""
     usable: Int32 = NONE
-    """How many of those neighbors could then be used; NONE if it has no lists."""
+    """How many of those neighbors could then be used; NONE if it has no list."""
     is_far: Int32
     support: Float32 = np.nan
     """These two are as the window last judged its features."""
@@ -24,11 +24,11 @@ class Track(Struct):
 class Tracks(NamedTuple):
     tracks: Structs[Track]
     lists: Array
-    """uint16 [items, 2, length]: how far before `listed_at` each neighbor is; 0 for none."""
+    """uint16 [items, length]: how far before `listed_at` each neighbor is; 0 for none."""
     first_answers: Array
     """float64 [items, targets]: the risk or the duration that its query got, or NaN."""
 
     @classmethod
     def blank(cls, items: int, length: int, targets: int) -> Tracks:
-        lists = np.zeros((items, 2, length), np.uint16)
+        lists = np.zeros((items, length), np.uint16)
         return cls(Track.new(items), lists, np.full((items, targets), np.nan))

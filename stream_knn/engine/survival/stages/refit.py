@@ -6,11 +6,19 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.engine.survival.kaplan_meier import Observation, new_curve
-from stream_knn.engine.survival.pace import fit_stays
-from stream_knn.engine.survival.relevance import correlations
 from stream_knn.engine.survival.spells import STAGE, SpellWindow
-from stream_knn.engine.survival.stages import REST, STAY, Disruption, Stage, Stages, TrendColumn
-from stream_knn.engine.survival.trend import fit_trends, rescale_spells
+from stream_knn.engine.survival.stages.disruptions import active
+from stream_knn.engine.survival.stages.pace import fit_stays
+from stream_knn.engine.survival.stages.relevance import correlations
+from stream_knn.engine.survival.stages.table import (
+    REST,
+    STAY,
+    Disruption,
+    Stage,
+    Stages,
+    TrendColumn,
+)
+from stream_knn.engine.survival.stages.trend import fit_trends, rescale_spells
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.features.geometries import DISCRETE
 from stream_knn.features.scaling import Scales
@@ -18,7 +26,7 @@ from stream_knn.jit.basics import NONE
 
 MAX_STAGES: Final = 16
 _MIN_ENDED: Final = 50  # spells, for a stage to be fitted
-_MAX_FITTED: Final = 2048  # of a stage's newest
+_ENOUGH: Final = 2048  # of a stage's newest spells, for its stays and for the features' weights
 _BUCKETS: Final = 64, 2048  # the fewest and the most, for the categories' effects
 # Added to a time before its logarithm is taken, as a share of the usual time. Without it the
 # difference between a second and a minute would count for more than that between a day and a week.
@@ -68,7 +76,7 @@ def refit_stages(
     stages = _carry_over(old, stages)
 
     members = [is_live & (spells["stage"] == code) for code in codes]
-    ended = [np.flatnonzero(each & has_ended)[-_MAX_FITTED:] for each in members]
+    ended = [np.flatnonzero(each & has_ended) for each in members]
     for slot, rows in enumerate(ended, 1):
         _fit_times(stages, slot, spells[rows], points[rows])
     rescale_spells(stages, spells, points)
@@ -77,6 +85,7 @@ def refit_stages(
 
     found, id_hashes = np.zeros(len(encoding.names)), window.samples.headers["id_hash"][window.span]
     for rows in ended[:_WEIGHED_STAGES]:
+        rows = rows[-_ENOUGH:]
         rows = rows[id_hashes[rows].argsort(kind="stable")]
         stay, rest = _parts(some := spells[rows])
         times = stay / some["stay_scale"] + rest / some["rest_scale"]
@@ -121,10 +130,10 @@ def _fit_pace(
     """What is expected of a stage must not come from the items that are now held up in it."""
     stages.rows["spells"][slot] = np.count_nonzero(is_member)
     is_watched = is_member & (spells["seen_leaving"] > -np.inf)
-    for _, own_slot, column, code, _, delay, _ in stages.disruptions.tolist():
-        if own_slot == slot and column != NONE and delay:
+    for stage, column, code in active(stages.disruptions):
+        if stage == stages.rows["code"][slot] and column != NONE:
             is_watched &= (points[:, column] != code) | (spells["left"] < np.inf)
-    watched = spells[np.flatnonzero(is_watched)[-_MAX_FITTED:]]
+    watched = spells[np.flatnonzero(is_watched)[-_ENOUGH:]]
     if np.count_nonzero(watched["seen_leaving"] <= now) >= _MIN_ENDED:
         scratch = Observation.empty(len(watched)), new_curve(len(watched))
         fit_stays(watched, now, *scratch, stages.rows["stays"][slot])

@@ -14,9 +14,9 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.survival.pace import exits_of
 from stream_knn.engine.survival.spells import Spell
-from stream_knn.engine.survival.stages import Disruption, Stage, Stages
+from stream_knn.engine.survival.stages.pace import exits_of
+from stream_knn.engine.survival.stages.table import Disruption, Stage, Stages
 from stream_knn.features.geometries import DISCRETE
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import helper, kernel
@@ -25,6 +25,8 @@ from stream_knn.structs import Struct, Structs
 
 _SHORT_PERIOD: Final = 0.25
 _SLOW: Final = 0.7  # the pace at which a disruption begins
+# A milder fall than this shows in the neighbors' own times soon enough, and adds no delay.
+_HALTING: Final = 0.5
 _RECOVERED: Final = 0.85
 # Poisson deviances. The first is five standard errors, as so many groups are tested so often.
 _SURE: Final = 25.0
@@ -177,7 +179,7 @@ class _StageSearch:
 
     def _entry(self, group: tuple[int, float], pace: float) -> Structs[Disruption]:
         """By Little's law, a stay grows as the pace falls."""
-        slowdown = min(max(_RECOVERED / pace - 1, 0.0), _MAX_DELAY)
+        slowdown = min(max(_HALTING / pace - 1, 0.0), _MAX_DELAY)
         self._take_out(group)
         return Disruption.new(
             stage=self._stage["code"],
@@ -190,8 +192,8 @@ class _StageSearch:
 
     def _follow(self, known: Structs[Disruption]) -> Iterator[Structs[Disruption]]:
         group = known["column"].item(), known["code"].item()
-        if (until := known["habit_until"].item()) == until:
-            if self._now < until:
+        if known["is_habit"].item():
+            if self._now < known["until"].item():
                 self._take_out(group)
                 yield known
             return
@@ -208,7 +210,7 @@ class _StageSearch:
         pace = self._fall(group, self._exits[length]).pace
         entry = self._entry(group, pace)
         if self._is_habit(group, length, pace):
-            entry["delay"], entry["habit_until"] = 0.0, self._now + length / 4
+            entry["delay"], entry["is_habit"], entry["until"] = 0.0, True, self._now + length / 4
         return entry
 
     def _is_habit(self, group: tuple[int, float], length: float, pace: float) -> bool:
@@ -233,5 +235,5 @@ def find_disruptions(stages: Stages, spells: Any, points: Array, now: float) -> 
 
 def active(disruptions: Structs[Disruption]) -> dict[tuple[float, int, float], float]:
     """The pace of each that is no habit, by its stage, column and code."""
-    fields = disruptions[["stage", "column", "code", "pace", "habit_until"]].tolist()
-    return {(*group,): pace for *group, pace, until in fields if math.isnan(until)}
+    fields = disruptions[["stage", "column", "code", "pace", "is_habit"]].tolist()
+    return {(*group,): pace for *group, pace, is_habit in fields if not is_habit}

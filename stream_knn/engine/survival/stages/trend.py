@@ -13,7 +13,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.engine.survival.spells import Spell
-from stream_knn.engine.survival.stages import REST, STAY, Stages, TrendColumn, slot_of
+from stream_knn.engine.survival.stages.table import REST, STAY, Stages, TrendColumn, slot_of
 from stream_knn.features.geometries import CYCLIC, DISCRETE
 from stream_knn.jit.basics import NONE, clip
 from stream_knn.jit.compile import helper, inline, kernel

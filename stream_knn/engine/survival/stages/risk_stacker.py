@@ -12,23 +12,30 @@ from typing import Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.survival.pace import log_pace
 from stream_knn.engine.survival.spells import RISK_INPUTS, Spell
-from stream_knn.engine.survival.stages import RiskFit, Stage
 from stream_knn.jit.basics import clip
 from stream_knn.jit.compile import helper, inline, spliced
 from stream_knn.jit.simd import scratch
+from stream_knn.structs import Struct
 
-# Items that are open together are late together, so thousands of them may be a few episodes. The
-# coefficients are therefore slow to leave 0.
-_PRIOR_VARIANCE: Final = 0.003
-_FORGETTING: Final = 2e-5  # of the prior variance, added with each item
+# Items that are open together are late together, so thousands of them may be a few episodes. An
+# item therefore counts for one over the spells that entered while it was open, or at least so many.
+_EPISODE: Final = 32
+# At first the window's model has a quarter of the say, and half the pace raises the odds 1.4-fold.
+_PRIOR_MEANS: Final = (0.0, 0.0, 0.25, -0.17)
+_PRIOR_VARIANCES: Final = (0.1, 0.3, 1.25, 1.25)
+_FORGETTING: Final = 0.00125  # of variance, added with each episode
 _LEAST_CURVATURE: Final = 0.01
 _SUREST: Final = 1e-4
 _MAX_INPUT: Final = 3.0
 # These bring the inputs to about the size of the coefficients that they need.
 _LOG_ODDS_UNIT: Final = 0.25
 _PACE_UNIT: Final = 3.0
+
+
+class RiskFit(Struct):
+    coefficients: Array = np.array(_PRIOR_MEANS)
+    covariance: Array = np.diag(_PRIOR_VARIANCES)
 
 
 @inline
@@ -42,11 +49,11 @@ def log_odds_of(risk: float) -> float:
 
 
 @spliced
-def write_inputs(stage: Stage, log_odds: float, disagreement: float, inputs: Array) -> None:
+def write_inputs(log_odds: float, disagreement: float, log_pace: float, inputs: Array) -> None:
     inputs[0], inputs[1] = 1.0, _LOG_ODDS_UNIT * log_odds
     inputs[2], inputs[3] = (
         clip(disagreement, _MAX_INPUT),
-        clip(_PACE_UNIT * log_pace(stage), _MAX_INPUT),
+        clip(_PACE_UNIT * log_pace, _MAX_INPUT),
     )
 
 
@@ -58,13 +65,14 @@ def stacked_risk(fit: RiskFit, log_odds: float, inputs: Array) -> float:
 
 
 @helper
-def learn_risk(fit: RiskFit, spell: Spell) -> None:
-    """Score the risk of a spell whose due time has passed."""
+def learn_risk(fit: RiskFit, spell: Spell, lag: int) -> None:
+    """Score the risk of a spell whose due time has passed, `lag` spells after it entered."""
     spell.is_unscored = False
     if spell.closed <= spell.due and not spell.has_ended:
         return
     risk = stacked_risk(fit, spell.log_odds, spell.inputs[:])
-    curvature = _PRIOR_VARIANCE * max(risk * (1 - risk), _LEAST_CURVATURE)
+    step = 1 / max(lag, _EPISODE)
+    curvature = step * max(risk * (1 - risk), _LEAST_CURVATURE)
     gain, spread = scratch(np.float64, RISK_INPUTS), 1.0
     for row in range(RISK_INPUTS):
         gain[row] = 0.0
@@ -72,9 +80,9 @@ def learn_risk(fit: RiskFit, spell: Spell) -> None:
             gain[row] += fit.covariance[row, column] * spell.inputs[column]
         spread += curvature * gain[row] * spell.inputs[row]
     for row in range(RISK_INPUTS):
-        fit.coefficients[row] += (
-            _PRIOR_VARIANCE * gain[row] / spread * ((spell.closed > spell.due) - risk)
-        )
+        fit.coefficients[row] += step * gain[row] / spread * ((spell.closed > spell.due) - risk)
         for column in range(RISK_INPUTS):
             fit.covariance[row, column] -= curvature * gain[row] * gain[column] / spread
-        fit.covariance[row, row] += _FORGETTING * (fit.covariance[row, row] < 1)
+        fit.covariance[row, row] += (
+            _FORGETTING * step * (fit.covariance[row, row] < _PRIOR_VARIANCES[row])
+        )

@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.engine.survival.spells import RISK_INPUTS
+from stream_knn.engine.survival.stages.risk_stacker import RiskFit
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import inline
 from stream_knn.structs import Struct, Structs
@@ -15,14 +15,6 @@ STAY_KNOTS: Final = 32
 # The two parts of a spell, which each have a trend.
 STAY: Final = 0
 REST: Final = 1
-
-
-class RiskFit(Struct):
-    """See `risk_stacker`."""
-
-    coefficients: Array = np.zeros(RISK_INPUTS)
-    covariance: Array = np.eye(RISK_INPUTS)
-    """In units of the prior variance."""
 
 
 class Stage(Struct):
@@ -51,8 +43,10 @@ class Disruption(Struct):
     pace: float
     delay: float
     """The seconds that it is expected to add."""
-    habit_until: float = np.nan
-    """If it proved to be a habit, and so has no effect: when to look at it again."""
+    is_habit: bool
+    """Whether it has come and gone before. It then has no effect."""
+    until: float
+    """When to look at a habit again."""
 
 
 class TrendColumn(Struct):

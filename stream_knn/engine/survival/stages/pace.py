@@ -13,7 +13,7 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.engine.survival.kaplan_meier import Curve, Observation, fit_curve, time_at
 from stream_knn.engine.survival.spells import Spell
-from stream_knn.engine.survival.stages import STAY_KNOTS, Stage
+from stream_knn.engine.survival.stages.table import STAY_KNOTS, Stage
 from stream_knn.jit.compile import helper, inline, kernel
 from stream_knn.structs import Structs
 
