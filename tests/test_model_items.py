@@ -40,10 +40,11 @@ def test_an_update_is_answered_and_an_ask_changes_nothing(model):
     )
     asked = model.ask({"id": "a", "time": at(2)})
     assert moment(asked) == ("a", "ask", "packed", 1)
-    assert model.ask({"id": "a", "time": at(2), "km": 900}).neighbors != asked.neighbors
+    model.predict_one(created("b", 2))
+    assert model.ask({"id": "b", "km": 900}).neighbors != model.ask({"id": "b"}).neighbors
     assert model.ask({"id": "quote", "km": 5}).trigger == "ask"
     assert model.predict_one(event("a", "check", 2)) == asked
-    assert model.stats().waiting == 1
+    assert model.stats().waiting == 2
 
 
 def test_an_update_that_comes_early_waits_and_its_query_gets_its_own_answer(model):

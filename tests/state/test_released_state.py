@@ -109,7 +109,11 @@ def test_released_state_opens_and_answers_as_it_did(version, scene, tmp_path):
     found = SCENES[scene][1](Model.load(tmp_path / "snapshot"))
     expected = json.loads((FIXTURES / f"v{version}{scene}.json").read_text())
     assert (found["counts"], found["neighbors"]) == (expected["counts"], expected["neighbors"])
-    np.testing.assert_allclose(found["figures"], expected["figures"], rtol=1e-6)
+    figures, before = np.array(found["figures"]), np.array(expected["figures"])
+    if scene == "":  # The risk now comes from a curve, which is rebuilt from the saved items.
+        np.testing.assert_allclose(figures[:, 0], before[:, 0], atol=0.01)
+        figures, before = figures[:, 1:], before[:, 1:]
+    np.testing.assert_allclose(figures, before, rtol=1e-6)
 
 
 def test_a_model_that_was_saved_as_nan_is_learned_again_from_its_window(tmp_path):

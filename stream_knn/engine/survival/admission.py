@@ -39,7 +39,6 @@ REVIEW: Final = 2
 EMPTIED: Final = 3
 
 _BLANK_SPELL: Final = Spell.new()
-_EXPIRY_STEPS: Final = 8  # expired spells are erased this often in each `max_age`
 
 
 class Plan(Struct):
@@ -204,9 +203,8 @@ def admit_spells(
         status.changes += plan.own != NONE or plan.is_dropped or is_end
         if plan.is_dropped and not status.live:
             return EMPTIED, at + 1, count
-        has_aged = event.label_clock > status.refit_at + status.max_age / _EXPIRY_STEPS
-        if has_aged or (action == IS_FORGOTTEN and plan.is_dropped and status.has_rare_values):
+        if action == IS_FORGOTTEN and plan.is_dropped and status.has_rare_values:
             status.next_refit = status.next_review = status.changes
-        if status.changes >= status.next_review:
+        if status.changes >= status.next_review or event.label_clock > status.next_expiry:
             return REVIEW, at + 1, count
     return ROUND_OVER, stop, count

@@ -23,8 +23,6 @@ from stream_knn.jit.simd import scratch
 from stream_knn.prediction import PROBABILITIES
 from stream_knn.structs import Struct, Structs
 
-# The risk is averaged over due times this far to either side, in shares of the curve's middle half.
-_BLURS: Final = (-0.35, -0.14, 0.0, 0.14, 0.35)
 _WHOLE_SECONDS_FROM: Final = 60.0  # an ETA that is further off than this has no fraction
 _MAX_LOSS: Final = 100.0  # times the baseline's, once it has had
 _SETTLING: Final = 20  # so many labels
@@ -53,15 +51,6 @@ class Distribution(NamedTuple):
     due: float
     plain: float
     risk: float
-
-
-@spliced
-def blurred_risk(curve: Curve, left: float) -> float:
-    """The curve's tail past the due time, less sensitive to which side of it one neighbor fell."""
-    width, total = min(time_at(curve, 0.25) - time_at(curve, 0.75), left), 0.0
-    for blur in _BLURS:
-        total += survival_at(curve, left + blur * width)
-    return total / len(_BLURS)
 
 
 @inline

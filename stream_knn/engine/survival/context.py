@@ -11,7 +11,7 @@ from stream_knn.engine.survival.admission import Plan
 from stream_knn.engine.survival.answers import TimedTarget
 from stream_knn.engine.survival.forecast import Forecasting
 from stream_knn.engine.survival.kaplan_meier import Observation, new_curve
-from stream_knn.engine.survival.neighbors import CurveRules, Neighborhood, Subject
+from stream_knn.engine.survival.neighbors import CurveRules, CurveScratch, Subject
 from stream_knn.engine.survival.spells import point_sources, spell_encoding
 from stream_knn.index.search_batch import WHOLE_WINDOW, SearchBatch
 from stream_knn.jit.basics import NONE
@@ -51,7 +51,7 @@ class SurvivalContext:
         )
         listing = np.empty(plans, np.int64), np.empty((plans, model.listed), np.int64)
         self.forecasting = Forecasting(rules, targets, units, Plan.empty(plans), *listing)
-        work = Neighborhood(
+        work = CurveScratch(
             Subject.new(),
             np.empty(len(self.sources)),
             np.empty_like(self.searches.vectors[0]),

@@ -35,7 +35,6 @@ from stream_knn.engine.survival.answers import (
     TimedStats,
     TimedTarget,
     answer_of,
-    blurred_risk,
     matched,
     score_answers,
     write_from_curve,
@@ -46,7 +45,7 @@ from stream_knn.engine.survival.kaplan_meier import Curve, add_tail, fit_curve, 
 from stream_knn.engine.survival.listing import choose_listed, write_labels
 from stream_knn.engine.survival.neighbors import (
     CurveRules,
-    Neighborhood,
+    CurveScratch,
     Population,
     allow_for_disruptions,
     discount_borrowed,
@@ -56,7 +55,12 @@ from stream_knn.engine.survival.neighbors import (
 )
 from stream_knn.engine.survival.spells import Spell, SpellColumns, write_point
 from stream_knn.engine.survival.stages.pace import log_pace
-from stream_knn.engine.survival.stages.risk_stacker import log_odds_of, stacked_risk, write_inputs
+from stream_knn.engine.survival.stages.risk_stacker import (
+    log_odds_of,
+    read_curve,
+    stacked_risk,
+    write_inputs,
+)
 from stream_knn.engine.survival.stages.table import Stage, Stages, slot_of
 from stream_knn.engine.survival.stages.trend import scales_of
 from stream_knn.engine.survival.tracks import Track, Tracks
@@ -97,11 +101,15 @@ def _recall_support(event: EventHeader, track: Track, listing: NeighborOutput) -
         listing.support[answer], listing.flags[answer, FAR] = track.support, track.is_far
         listing.flags[answer, TOO_FEW] = True
         counts.found = counts.class_list = counts.horizon = 0
+        fill(listing.distances[answer], np.inf)
+        for target in range(len(listing.labels)):
+            fill(listing.labels[target, answer], np.nan)
+            fill(listing.slots[target, answer], NONE)
 
 
 @spliced
 def _begin_subject(
-    stages: Stages, work: Neighborhood, item: ItemEvent, due: float, max_age: float
+    stages: Stages, work: CurveScratch, item: ItemEvent, due: float, max_age: float
 ) -> None:
     subject = work.subject[0]
     subject.stage, subject.slot = item.stage, slot_of(stages.rows, item.stage)
@@ -112,7 +120,7 @@ def _begin_subject(
 
 @spliced
 def _fit(
-    population: Population, rules: CurveRules, work: Neighborhood, curve: Curve, age: float
+    population: Population, rules: CurveRules, work: CurveScratch, curve: Curve, age: float
 ) -> None:
     subject = work.subject[0]
     if rules.k:
@@ -124,25 +132,28 @@ def _fit(
     if not rules.k:
         smooth(curve)
     # What has gone on for long is taken to go on for about half as long again.
+    rest = population.stages.rows[subject.slot].usual_rest
     so_far = age + curve.knots[curve.shape[0].knots - 1].time
-    add_tail(
-        curve, max(so_far, population.stages.rows[subject.slot].usual_rest, _SHORTEST_LIFE) / 2
-    )
+    if not subject.count:  # It has outstayed them all, and has the rest of the way still to go.
+        stay_level(curve, rest / 2)
+    add_tail(curve, max(so_far, rest, _SHORTEST_LIFE) / 2)
     if rules.k:
         stay_level(curve, subject.left)
 
 
 @spliced
-def _stack(stage: Stage, log_odds: float, windows_risk: float, track: Track, spell: Spell) -> float:
+def _stack(
+    stage: Stage, log_odds: tuple[float, float], windows_risk: float, track: Track, spell: Spell
+) -> float:
     """The adaptive model's risk. The spell keeps its inputs, to be scored once it has fallen due.
 
     `windows_risk` is NaN unless the item is new.
     """
     if windows_risk == windows_risk:
-        track.disagreement = log_odds_of(windows_risk) - log_odds
+        track.disagreement = log_odds_of(windows_risk) - log_odds[0]
     write_inputs(log_odds, track.disagreement, log_pace(stage), spell.inputs[:])
-    spell.is_unscored, spell.log_odds = True, log_odds
-    return stacked_risk(stage.risk_fit, log_odds, spell.inputs[:])
+    spell.is_unscored, spell.log_odds = True, log_odds[0]
+    return stacked_risk(stage.risk_fit, log_odds[0], spell.inputs[:])
 
 
 @kernel
@@ -154,7 +165,7 @@ def forecast_items(
         Plain[DistanceParams],
         Structs[TimedStats],
     ],
-    common: tuple[Plain[Forecasting], Plain[Neighborhood], Plain[Curve], Plain[SearchBatch]],
+    common: tuple[Plain[Forecasting], Plain[CurveScratch], Plain[Curve], Plain[SearchBatch]],
     given: tuple[Plain[Events], Structs[ItemEvent], Array],
     span: tuple[int, int],
     kept: Plain[Tracks],
@@ -164,7 +175,7 @@ def forecast_items(
     samples, columns, stats = WindowColumns(*model[0]), SpellColumns(*model[1]), model[4]
     stages, metric = Stages(*model[2]), DistanceParams(*model[3])
     population = Population(samples, columns.spells, metric, stages)
-    shared, work, curve = Forecasting(*common[0]), Neighborhood(*common[1]), Curve(*common[2])
+    shared, work, curve = Forecasting(*common[0]), CurveScratch(*common[1]), Curve(*common[2])
     searches, events, tracks = SearchBatch(*common[3]), Events(*given[0]), Tracks(*kept)
     listing, output = NeighborOutput(*out[0]), TimedOutput(*out[1])
     rules, status, subject, listed = shared.rules[0], columns.status[0], work.subject[0], 0
@@ -211,8 +222,9 @@ def forecast_items(
                 keep_list(samples, subject, found, not rules.k, work.neighbors)
             track.usable = find_neighbors(population, rules, work, plan, track.usable)
             track.listed_at = subject.listed_at
-            is_taught = plan.ends >= (1 if rules.k else rules.needed)
-            has_curve = is_taught and (subject.count > 0 or subject.elapsed > 0)
+            # Young open neighbors say nothing. But it is news if none stayed as long as this item.
+            is_informed = subject.telling or (due != due if subject.count else subject.elapsed > 0)
+            has_curve = plan.ends >= (1 if rules.k else rules.needed) and is_informed > 0
 
         if has_curve and rules.lists_neighbors:
             rows, counts = shared.listed_rows[listed], listing.counts[answer]
@@ -229,7 +241,7 @@ def forecast_items(
             _fit(population, rules, work, curve, item.time - item.began)
             risk = np.nan
             if due > item.time and not rules.k:
-                log_odds = log_odds_of(blurred_risk(curve, due - item.time))
+                log_odds = read_curve(curve, due - item.time)
                 risk = _stack(stages.rows[subject.slot], log_odds, windows_risk, track, spell)
             shown = matched(curve, item.time, due, risk)
             write_from_curve(shared.targets, stats, curve, shown, starts, output, answer)

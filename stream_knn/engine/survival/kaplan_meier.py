@@ -22,6 +22,8 @@ class Observation(Struct):
     time: float
     """How long it went on, at least 0."""
     has_ended: bool
+    is_telling: bool
+    """Whether it says anything of a deadline: it has ended, or has gone on too long."""
     weight: float
     since: float
     """It could have been seen only if it lasted beyond this time (left truncation)."""
@@ -53,7 +55,7 @@ class Curve(NamedTuple):
 
 
 def new_curve(observations: int) -> Curve:
-    return Curve(Shape.new(), Knot.empty(observations + 3), *np.empty((2, observations), np.int32))
+    return Curve(Shape.new(), Knot.empty(observations + 4), *np.empty((2, observations), np.int32))
 
 
 @spliced
@@ -133,7 +135,7 @@ def add_tail(curve: Curve, longest: float) -> None:
 
 @spliced
 def stay_level(curve: Curve, until: float) -> None:
-    """Begin a step curve's tail no sooner than this, since the plain estimate has none."""
+    """Begin the tail no sooner than this. The plain estimate stays level beyond its last time."""
     shape = curve.shape[0]
     last, end = curve.knots[shape.knots - 1], curve.knots[shape.knots]
     if until >= last.time and last.survival:

@@ -11,9 +11,8 @@ from stream_knn.engine.derived_labels import DEADLINE, resolve_label
 from stream_knn.engine.output import NeighborOutput
 from stream_knn.engine.survival.neighbors import (
     CurveRules,
-    Neighborhood,
+    CurveScratch,
     Population,
-    is_telling,
     measure,
 )
 from stream_knn.engine.survival.spells import take_stage
@@ -25,7 +24,7 @@ from stream_knn.jit.compile import spliced
 def choose_listed(
     population: Population,
     rules: CurveRules,
-    work: Neighborhood,
+    work: CurveScratch,
     sources: Array,
     rows: Array,
     distances: Array,
@@ -33,13 +32,13 @@ def choose_listed(
     """Fill in the rows and distances of the neighbors to list, nearest first, and count them."""
     subject, spells, found, peers = work.subject[0], population.spells, 0, 0
     for at in range(subject.count):
-        peers += spells[work.rows[at]].stage == subject.stage and is_telling(subject, work.seen[at])
+        peers += spells[work.rows[at]].stage == subject.stage and work.seen[at].is_telling > 0
     fill(rows, 0)
     fill(distances, np.inf)
     for at in range(subject.count):
         row = work.rows[at]
         is_peer = spells[row].stage == subject.stage
-        is_apt = is_telling(subject, work.seen[at]) and (is_peer or peers < len(rows))
+        is_apt = work.seen[at].is_telling > 0 and (is_peer or peers < len(rows))
         if found == len(rows) or not (is_apt or rules.k):
             continue
         if not is_peer:

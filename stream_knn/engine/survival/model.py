@@ -46,6 +46,7 @@ from stream_knn.structs import assign
 # The changes between two reviews, and between two refits: a share of the window, within bounds.
 _REVIEW_GAP: Final = 1 / 32, 8, 256
 _REFIT_GAP: Final = 1 / 2, 8, 3072
+_EXPIRY_STEPS: Final = 4  # expired spells are erased this often in each `max_age`
 _SCALE_ROWS: Final = 1024
 _FEW_SPELLS: Final = 256  # with fewer, forgetting one is followed by a refit
 # Open items may fill this share of the window, so that it spans about eight usual waits. A small
@@ -73,9 +74,7 @@ class SurvivalModel:
     def _begin(self) -> None:
         context, config = self._context, self._context.config
         max_age = config.window.max_age or np.inf
-        # With no limit on age, no reading of the clock lies an infinite time after the last refit.
-        refit_at = -np.inf if config.window.max_age else 0.0
-        self._status = SurvivalStatus.new(size=context.size, max_age=max_age, refit_at=refit_at)
+        self._status = SurvivalStatus.new(size=context.size, max_age=max_age)
         self.window = SpellWindow(context.encoding, len(config.targets), self._status)
         self.stats = TimedStats.new(len(config.targets))
         self.stages, self._gains = no_stages(context.encoding), np.ones(len(context.encoding.names))
@@ -137,9 +136,10 @@ class SurvivalModel:
         status, window = self._status, self.window
         changes, now = status["changes"].item(), status["now"].item()
         status["next_review"] = changes + _gap(_REVIEW_GAP, window.live)
+        if clock > status["next_expiry"].item():
+            self._expire(clock)
         if changes >= status["next_refit"].item():
             status["next_refit"] = changes + _gap(_REFIT_GAP, window.live)
-            self._expire(clock)
             self._refit(now)
         spells = window.spells[window.span]
         is_open = (spells["closed"] == np.inf) & (spells["is_gone"] == 0)
@@ -165,9 +165,8 @@ class SurvivalModel:
     def _expire(self, clock: float) -> None:
         """Erase the spells that are too old, which answers have already been passing over."""
         status, window = self._status, self.window
-        if (max_age := status["max_age"].item()) == np.inf:
-            return
-        status["refit_at"], rows = clock, window.live_rows()
+        max_age, rows = status["max_age"].item(), window.live_rows()
+        status["next_expiry"] = clock + max_age / _EXPIRY_STEPS
         if len(rows := rows[window.spells["closed"][rows] < clock - max_age]):
             status["version"] += 1
             status["live"] -= len(rows)
@@ -187,7 +186,7 @@ class SurvivalModel:
             )
             self._gains = self._gains if context.encoding.cosine else gains
         self._set_distance()
-        if context.config.model.index != "auto" or context.encoding.is_long.any():
+        if context.encoding.is_long.any():  # Otherwise exact search is the faster, by far.
             name = choose_index(context.config, self._metric, window.live, self.index, np.empty(0))
             if name != self.index.name:
                 self._begin_index(name)
@@ -321,7 +320,7 @@ class SurvivalModel:
         self.index.restore(fitted["index"])
 
     def _adopt(self, state: dict[str, Any]) -> None:
-        """Take the newest of some spells whose points have only the items' features, and fit all."""
+        """Take the newest of some spells whose points have only the features, and fit all."""
         context, status, config = self._context, self._status, self._context.config
         window = {name: each[-context.size :] for name, each in state["window"].items()}
         window["spells"] = spells = Spell.restore(window["spells"])

@@ -46,7 +46,9 @@ class SurvivalModels:
     def restore_columns(self, saved: dict[str, Any], items: int) -> dict[str, Any]:
         """Any that was not saved, or has another shape now, begins blank."""
         columns = self.blank_columns(items)
-        kept = {name for name, each in columns.items() if np.shape(saved.get(name)) == each.shape}
+        kept = {
+            name for name, each in columns.items() if np.shape(saved.get(name, 0)) == each.shape
+        }
         for name in kept if "lists" in kept else kept - {"tracks"}:
             assign(columns[name], saved[name])
         return columns

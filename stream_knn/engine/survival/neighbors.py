@@ -65,10 +65,11 @@ class Subject(Struct):
     """Items that closed before this time are too old to count."""
     listed_at: int
     count: int
-    """Of its observations."""
+    telling: int
+    """Of its observations, and of those that say something of its deadline."""
 
 
-class Neighborhood(NamedTuple):
+class CurveScratch(NamedTuple):
     """Scratch for one answer."""
 
     subject: Structs[Subject]
@@ -110,14 +111,9 @@ def _observe(subject: Subject, spell: Spell, out: Observation) -> bool:
     stay = (left - spell.entered) * (subject.stay_scale / spell.stay_scale if is_peer else 1.0)
     rest = (end - left) * (subject.rest_scale / spell.rest_scale if is_peer else 1.0)
     out.time, out.has_ended = stay - subject.elapsed + rest, spell.has_ended
+    out.is_telling = spell.has_ended or end > spell.due or out.time >= subject.left
     out.since = out.time - (end - subject.cutoff) if spell.entered < subject.cutoff else -np.inf
     return stay >= subject.elapsed and spell.closed >= subject.cutoff and not spell.is_gone
-
-
-@inline
-def is_telling(subject: Subject, each: Observation) -> bool:
-    """An open neighbor says little until it has gone on for longer than the item may."""
-    return bool(each.has_ended) or each.time >= subject.left
 
 
 @helper
@@ -140,7 +136,7 @@ def keep_list(
 
 
 @spliced
-def _draw_again(population: Population, work: Neighborhood, plan: Plan, is_adaptive: bool) -> None:
+def _draw_again(population: Population, work: CurveScratch, plan: Plan, is_adaptive: bool) -> None:
     samples, subject = population.samples, work.subject[0]
     subject.listed_at = plan.hi
     for which in range(2):
@@ -177,19 +173,27 @@ def _gather(
     rows: Array,
 ) -> None:
     """Observe the usable neighbors, nearest first. `bounds` are the window's `base` and `lo`."""
-    count = 0
+    count = subject.telling = 0
     for back in neighbors:
         seq = subject.listed_at - np.int64(back)
         if back and seq >= bounds[1] and _observe(subject, spells[seq - bounds[0]], seen[count]):
             rows[count] = seq - bounds[0]
             seen[count].weight = _weight(count, back)
+            subject.telling += seen[count].is_telling
             count += 1
     subject.count = count
 
 
+@inline
+def _take_nearest(subject: Subject, seen: Structs[Observation], k: int) -> None:
+    for each in seen[k : subject.count]:
+        subject.telling -= each.is_telling
+    subject.count = min(subject.count, k)
+
+
 @spliced
 def find_neighbors(
-    population: Population, rules: CurveRules, work: Neighborhood, plan: Plan, usable: int
+    population: Population, rules: CurveRules, work: CurveScratch, plan: Plan, usable: int
 ) -> int:
     """Fill in the observations. Takes `Track.usable`, and returns what that is now."""
     subject, bounds = work.subject[0], (population.samples.base, plan.lo)
@@ -204,17 +208,15 @@ def find_neighbors(
         is_new = True
     usable = subject.count if is_new else usable
     if rules.k:
-        telling = 0
-        for each in work.seen[: min(subject.count, rules.k)]:
-            telling += is_telling(subject, each)
-        if subject.count and not telling:
+        _take_nearest(subject, work.seen, rules.k)
+        if subject.count and not subject.telling:
             _gather(population.spells, bounds, subject, work.neighbors[half:], work.seen, work.rows)
-        subject.count = min(subject.count, rules.k)
+            _take_nearest(subject, work.seen, rules.k)
     return usable
 
 
 @spliced
-def weigh_plainly(population: Population, rules: CurveRules, work: Neighborhood) -> None:
+def weigh_plainly(population: Population, rules: CurveRules, work: CurveScratch) -> None:
     """Weigh equally, or by 1 / distance, where any at distance 0 leave the others next to none."""
     for at in range(work.subject[0].count):
         length = 1.0
@@ -226,7 +228,7 @@ def weigh_plainly(population: Population, rules: CurveRules, work: Neighborhood)
 
 
 @spliced
-def discount_borrowed(population: Population, work: Neighborhood) -> None:
+def discount_borrowed(population: Population, work: CurveScratch) -> None:
     """Let a rare stage borrow from the others, but not be outvoted by them for long."""
     subject, borrowed = work.subject[0], 0
     for row in work.rows[: subject.count]:
@@ -237,7 +239,7 @@ def discount_borrowed(population: Population, work: Neighborhood) -> None:
 
 
 @spliced
-def allow_for_disruptions(population: Population, work: Neighborhood) -> None:
+def allow_for_disruptions(population: Population, work: CurveScratch) -> None:
     """Delay the item for each disruption on its way, and overlook those that it is no part of.
 
     How long one will last is unknown, so the delay is spread exponentially over the neighbors.

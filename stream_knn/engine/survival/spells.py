@@ -19,7 +19,7 @@ from stream_knn.jit.compile import helper
 from stream_knn.structs import Struct, Structs, assign
 from stream_knn.window import Window, WindowBounds
 
-RISK_INPUTS: Final = 4  # see `risk_stacker`
+RISK_INPUTS: Final = 5  # see `risk_stacker`
 
 # The features that a spell's point adds. No user would give a feature such a name.
 PROMISE: Final = "\0promise"
@@ -75,8 +75,8 @@ class SurvivalStatus(WindowBounds):
     next_review: int = 1
     next_index_refresh: int
     next_refit: int = 1
-    refit_at: float = -np.inf
-    """The labels' clock at the last refit, if `max_age` is set."""
+    next_expiry: float = -np.inf
+    """The reading of the labels' clock after which to erase the spells that are too old."""
     has_rare_values: bool = True
     """Whether what was fitted rests on so few spells that it shows their values."""
     unswept: int

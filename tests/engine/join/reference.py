@@ -30,6 +30,7 @@ class Item:
     time: float = -inf
     due: float | None = None
     labels: dict = field(default_factory=dict)
+    missed_at: float | None = None
 
 
 class Reference:
@@ -50,7 +51,8 @@ class Reference:
         is_ignored = erasure and erasure.state != "revived" and time <= erasure.time
         if not is_ignored:
             self._expire()
-        seen = list(dropwhile(lambda each: each[1][2] < time - self.max_age, self.window.items()))
+        now = max(time, self.waiting[id].time) if id in self.waiting else time
+        seen = list(dropwhile(lambda each: each[1][2] < now - self.max_age, self.window.items()))
         others = [(abs(x - s[0]), name, s[1]) for name, s in seen if name != id]
         others.reverse()  # the newer is nearer on a tie
         nearest = sorted(others, key=lambda each: each[0])[: self.k]
@@ -65,7 +67,8 @@ class Reference:
             self._learn(id, x, note, note.since, note.since)
         elif not note and id not in self.waiting:
             self.waiting[id] = Item("waiting", max(time, self.clock), x, time, due)
-            self._trim(self.waiting, -inf)
+            if len(self.waiting) > self.join_size:
+                self._drop_oldest()
         return answer
 
     def outcome(self, id, time, amount):
@@ -83,7 +86,8 @@ class Reference:
             note.labels["done"] = time
         if amount is not None:
             note.labels["amount"] = amount
-        self._learn(id, query.x if query else None, note, time, known)
+        is_unlearned = query and query.missed_at is None
+        self._learn(id, query.x if is_unlearned else None, note, time, known)
         self._close(closes, time, known)
 
     def sample(self, id, x, time, due, amount):
@@ -124,17 +128,29 @@ class Reference:
         ends = {id: self._end_of(query) for id, query in self.waiting.items()}
         for id in sorted(ends, key=lambda id: (ends[id][0], _signed_hash(id))):
             if ends[id][0] < passed:
-                query = self.waiting.pop(id)
+                query = self.waiting[id]
                 self.counts[ends[id][1]] += 1
                 if ends[id][1] == "overdue":
-                    since, labels = max(known, self.clock), {"done": inf}
-                    note = Item("settled", since, None, query.time, query.due, labels)
-                    self.notes[id] = note
-                    self._learn(id, query.x, note, inf, known)
-                    self._trim(self.notes, -inf)
+                    query.missed_at, query.labels = max(known, self.clock), {"done": inf}
+                    self._learn(id, query.x, query, inf, known)
+                else:
+                    del self.waiting[id]
+
+    def _drop_oldest(self):
+        """An overdue item leaves a note behind."""
+        query = self.waiting.pop(id := next(iter(self.waiting)))
+        if query.missed_at is None:
+            self.counts["expired"] += 1
+        else:
+            self.notes[id] = Item(
+                "settled", query.missed_at, None, query.time, query.due, query.labels
+            )
+            self._trim(self.notes, -inf)
 
     def _end_of(self, query):
         """A query that came long after both its times may have had its outcome already."""
+        if query.missed_at is not None:
+            return max(query.since, query.missed_at) + self.join_max_age, "given up"
         if query.due < query.since and query.time < query.since - self.join_max_age:
             return query.since + self.join_max_age, "expired"
         return query.due, "overdue"
@@ -148,7 +164,7 @@ class Reference:
             if len(store) <= self.join_size and item.since >= clock - self.join_max_age:
                 return
             del store[id]
-            self.counts[{"waiting": "expired", "early": "unmatched"}.get(item.state)] += 1
+            self.counts["unmatched"] += item.state == "early"
 
     def _evict(self):
         for id, (_, _, learned_at) in list(self.window.items()):

@@ -58,7 +58,8 @@ def test_any_order_and_batching_agrees_with_the_reference_model(seed):
     stats = engine.stats()
     for name in ("corrected", "forgotten", "too_old", "overdue", "expired", "unmatched"):
         assert getattr(stats, name) == reference.counts[name], name
-    assert stats.waiting == len(reference.waiting)
+    overdue = sum(each.missed_at is not None for each in reference.waiting.values())
+    assert (stats.waiting, stats.past_due) == (len(reference.waiting) - overdue, overdue)
 
 
 class Shop:
@@ -66,12 +67,14 @@ class Shop:
 
     def __init__(self, targets=None):
         targets = targets or {"late": "deadline"}
+        # With a target that is not timed, predictions list the window's samples.
+        targets = targets | {"unused": "number"} if "late" in targets else targets
         self.config = configure(1, targets, join={}, adaptive=False, scale="none", k=1000)
         self.engine = Engine(self.config)
 
     def send(self, role, id, day, starts=NAN, labels=None, x=0.0):
         batch = events(self.config, role, [x], ids=[id], time=day * DAY, label_time=day * DAY)
-        batch.starts[0] = np.multiply(starts, DAY)
+        batch.starts[0, : np.size(starts)] = np.multiply(starts, DAY)
         for column, label in zip(batch.labels, labels or [day * DAY], strict=False):
             column[0] = None if column.dtype == object and labels is None else label
         self.engine.process(batch)
@@ -137,16 +140,15 @@ def test_a_cancelled_order_is_never_late_even_if_its_query_is_repeated():
 
 def test_other_targets_follow_an_overdue_deadline():
     days = {"kind": "duration", "from": "placed", "to": "delivered", "unit": "d"}
-    shop = Shop(
-        {"late": "deadline", "very_late": {"kind": "deadline", "grace": "5d"}, "days": days}
-    )
+    targets = {"late": "deadline", "very_late": {"kind": "deadline", "grace": "5d"}, "days": days}
+    shop = Shop(targets)
     shop.send(QUERY, "slow", 1, starts=[5, 10, 1])
     shop.deliver_others(6)
-    assert [shop.learned(each)["slow"] for each in shop.config.targets] == ["1", None, None]
+    assert [shop.learned(each)["slow"] for each in targets] == ["1", None, None]
     shop.deliver_others(11)
-    assert [shop.learned(each)["slow"] for each in shop.config.targets] == ["1", "1", None]
+    assert [shop.learned(each)["slow"] for each in targets] == ["1", "1", None]
     shop.send(OUTCOME, "slow", 13, labels=[13 * DAY] * 3)
-    assert [shop.learned(each)["slow"] for each in shop.config.targets] == ["1", "1", 12]
+    assert [shop.learned(each)["slow"] for each in targets] == ["1", "1", 12]
     assert shop.engine.stats().learned == 65
 
 
@@ -161,7 +163,7 @@ def test_queries_without_times_survive_the_first_time_seen():
 def test_more_items_fall_due_at_once_than_one_round_holds():
     shop, count = Shop(), 20_000
     batch = queries(shop.config, np.arange(count), time=0.0)
-    batch.starts[:] = DAY
+    batch.starts[:, 0] = DAY
     others = [f"other {number}" for number in range(2)]
     asked = events(shop.config, QUERY, [0, 0], ids=others, time=0.0)
     last = events(shop.config, OUTCOME, [0, 0], 2 * DAY, ids=others, label_time=2 * DAY)
