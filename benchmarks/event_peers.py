@@ -70,7 +70,7 @@ def feature_table(events, features):
 
 
 def run_lightgbm(events, table, refit_days, setting):
-    """The risk, p50 and p90 of each scored event. Like the scores, the fits leave out the overdue."""
+    """The risk, p50 and p90 of each scored event. The fits leave out overdue events too."""
     if not setting.has_rates:
         table = table.loc[:, ~table.columns.str.startswith("recent_")]
     answers = pd.DataFrame(np.nan, events.index, list(OBJECTIVES))

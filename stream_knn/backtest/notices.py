@@ -19,7 +19,7 @@ def notices(timeline: Timeline, targets: dict[str, TargetSummary], engine: Engin
 
 
 def _on_settings(timeline: Timeline, engine: Engine) -> Iterator[str]:
-    stats, many = engine.stats(), _NOTABLE_SHARE * timeline.queries
+    stats, many = engine.stats(), _NOTABLE_SHARE * timeline.items
     if min(stats.expired, stats.unmatched + stats.early) > many:
         yield (
             f"{stats.expired:,} queries expired, and outcomes came that found none. If outcomes "
@@ -29,6 +29,12 @@ def _on_settings(timeline: Timeline, engine: Engine) -> Iterator[str]:
         yield (
             f"{stats.untuned:,} labels came after the window of their query had gone, so the "
             "model was tuned as if they had come sooner. Raise window.size or window.max_age."
+        )
+    if engine.config.deadlines and engine.config.watch is None:
+        yield (
+            "There are no timers, because the config has no [watch], so the alerts that are "
+            "counted come from queries and updates alone. Add an empty [watch] table to score "
+            "open items as time passes."
         )
     targets = engine.config.targets.items()
     for (name, target), classes in zip(targets, timeline.truth.classes, strict=True):
@@ -66,7 +72,7 @@ def _on_scores(
             yield f"{name}: nothing was scored, because no query after the warm-up has an outcome."
         elif target.scored < _FEW_SCORED:
             yield f"{name}: only {target.scored:,} predictions were scored; figures are rough."
-        if target.kind == "deadline" and overdue and timeline.labels < timeline.queries:
+        if target.kind == "deadline" and overdue and timeline.unended:
             yield (
                 f"{name}: items that never got an outcome are learned as late once overdue, but "
                 "are not scored, so the predicted risk may exceed the observed rate."

@@ -9,7 +9,7 @@ from stream_knn.arrays import Array
 from stream_knn.backtest.scorers import MEASURE_ROWS, ClassScorer, Measures, NumberScorer
 from stream_knn.backtest.summary import CategorySummary, Scores, Slice, TargetSummary
 from stream_knn.backtest.timeline import CategoryValues, ReplayBatch, Timeline
-from stream_knn.batch import OUTCOME, SAMPLE
+from stream_knn.batch import ASK
 from stream_knn.config import Config
 from stream_knn.prediction import Predictions
 
@@ -41,7 +41,7 @@ class Tally:
 
 class Scoreboard:
     def __init__(self, config: Config, timeline: Timeline, warm_up: int) -> None:
-        self._config, self._total, self.warm_up = config, timeline.queries, warm_up
+        self._config, self._total, self.warm_up = config, timeline.items, warm_up
         self.answered = 0
         self.scorers = {
             name: ClassScorer(target, classes) if target.is_class else NumberScorer()
@@ -59,15 +59,18 @@ class Scoreboard:
         }
 
     def add(self, events: ReplayBatch, predictions: Predictions) -> None:
+        """`predictions` are the answers to the queries that open the batch's items."""
         batch, asked, flagged = events.batch, predictions.rows, predictions.low_support
         start = max(self.warm_up - self.answered, 0)
-        teaches = (batch.roles == SAMPLE) | (batch.roles == OUTCOME)
+        teaches = batch.roles > ASK
         parts = [np.ones(len(asked)), flagged]
         for truth, (name, scorer) in zip(events.truth.T, self.scorers.items(), strict=True):
             known = teaches & ~np.isnan(truth)
             seen = np.cumsum(known)[asked]
-            answers = predictions.targets[name]
-            parts.append(scorer.measure(answers, truth[asked], truth[known], seen, start))
+            answers, actual = predictions.targets[name], truth[asked]
+            if answers.timings is not None:
+                actual[predictions.moments["time"] > answers.timings["due"]] = np.nan
+            parts.append(scorer.measure(answers, actual, truth[known], seen, start))
         measures = np.vstack(parts)
         periods = (self.answered + np.arange(len(asked))) * len(self.period_starts) // self._total
         self.periods.add(periods, measures)

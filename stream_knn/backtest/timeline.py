@@ -1,5 +1,6 @@
 """A file as the events that a worker would have seen, in the order in which they happened."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -7,13 +8,15 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.backtest.truth import OutcomeMatcher, Truth
-from stream_knn.batch import OUTCOME, QUERY, SAMPLE, Batch, Rejection
+from stream_knn.backtest.fates import FateFinder, Fates
+from stream_knn.backtest.matcher import OutcomeMatcher
+from stream_knn.backtest.truth import Truth
+from stream_knn.batch import FORGET, OUTCOME, QUERY, SAMPLE, UPDATE, Batch, Rejection
 from stream_knn.config import Config
 from stream_knn.records.batch_ops import batch_of, columns_of
 from stream_knn.records.coercion import CategoryText
 from stream_knn.records.files.event_order import EventOrder
-from stream_knn.records.files.external_sort import ExternalSorter
+from stream_knn.records.files.external_sort import ExternalSorter, KeyedColumns
 from stream_knn.records.files.reader import FileBatch, FileReader
 from stream_knn.records.filters import ITEM
 
@@ -21,14 +24,19 @@ from stream_knn.records.filters import ITEM
 BATCH_EVENTS: Final = 8192
 # The values of a category feature that are scored apart. The rest are scored together.
 _MAX_CATEGORY_VALUES: Final = 500
+_MAX_STATUSES: Final = 1000
 
 
 class ReplayBatch(NamedTuple):
     batch: Batch
+    keys: Array
+    """complex [n]: each event's place in the `EventOrder`."""
     rows: Array
     """The row of the file behind each event."""
     truth: Array
-    """[n, targets]: the true value of each label, and of each query's eventual outcome."""
+    opens: Array
+    fates: Fates | None
+    """See `Findings`."""
 
 
 class CategoryValues(NamedTuple):
@@ -48,27 +56,54 @@ class Timeline:
             if feature.geometry == "category":
                 self.categories[name] = CategoryValues(column, feature.field or name, {})
             column += feature.width
-        self.queries = self.labels = self.early_labels = 0
+        self.statuses = Counter[str | None]()
+        """How many queries and updates have each of the commoner statuses."""
+        self.items = self.unended = self.labels = self.early_labels = self.forgotten = 0
         self._sorter, self._refused = ExternalSorter(), set[int]()
-        matcher = None if self.reader.itemized else OutcomeMatcher(self.truth)
+        self._finder, self._has_fates = FateFinder(config, self.truth), bool(config.deadlines)
+        # A table's row tells all there is to know of its item.
+        is_table = self.reader.is_table or (self.reader.itemized and not self._has_fates)
+        matcher = None if is_table else OutcomeMatcher(self._finder)
         order = EventOrder(self.reader.timed)
         for part in self.reader:
             self._note_categories(part)
-            batch, rows, truth = self._events(part)
-            keys = order.keys(batch, rows)
-            if matcher is None:
-                self._sorter.add([keys, rows, truth, *columns_of(batch)])
-            else:
+            batch, sources, truth = self._events(part)
+            keys = order.keys(batch, rows := part.rows[sources])
+            if matcher is not None:
                 matcher.add(keys, rows, batch)
+            elif len(batch):
+                self._add(self._from_table(batch, keys, rows, truth))
             on_read(self.reader.rows)
         for matched in matcher.matched() if matcher else ():
-            self._sorter.add(matched)
+            self._add(matched)
+        self.forgotten += self._finder.forgotten
 
     def __iter__(self) -> Iterator[ReplayBatch]:
-        for _, *part in self._sorter.sorted():
+        for part in self._sorter.sorted():
             for start in range(0, len(part[0]), BATCH_EVENTS):
-                rows, truth, *columns = (each[start : start + BATCH_EVENTS] for each in part)
-                yield ReplayBatch(batch_of(columns), rows, truth)
+                yield self._named([each[start : start + BATCH_EVENTS] for each in part])
+
+    def _named(self, part: KeyedColumns) -> ReplayBatch:
+        keys, rows, truth, opens, *columns = part
+        count = len(Fates._fields) * self._has_fates
+        fates = Fates(*columns[:count]) if count else None
+        return ReplayBatch(batch_of(columns[count:]), keys, rows, truth, opens, fates)
+
+    def _add(self, part: KeyedColumns) -> None:
+        events = self._named(part)
+        self.items += int(np.count_nonzero(events.opens))
+        if events.fates is not None:
+            self.unended += int(np.isposinf(events.fates.closing_keys.real[events.opens]).sum())
+        self._sorter.add(part)
+
+    def _from_table(self, batch: Batch, keys: Array, rows: Array, truth: Array) -> KeyedColumns:
+        self.forgotten += int(np.count_nonzero(batch.roles == FORGET))
+        if not self._has_fates:
+            return [keys, rows, truth, batch.roles == QUERY, *columns_of(batch)]
+        order = np.lexsort((keys.imag, keys.real, rows))
+        batch, keys = batch.take(order), keys[order]
+        findings = self._finder.find(batch, keys, rows - rows[0])
+        return [keys, rows, *findings.columns(), *columns_of(batch)]
 
     def reject(self, events: ReplayBatch, refused: list[Rejection]) -> None:
         """Count the rows that the engine refused among the rejected ones, once each."""
@@ -78,17 +113,22 @@ class Timeline:
                 self.reader.rejections.add(row, cause)
         self.reader.rejections.check(self.reader.path, self.reader.rows)
 
-    def _events(self, part: FileBatch) -> ReplayBatch:
-        """Split each item into its query, its milestones and, if it has ended, its end."""
+    def _events(self, part: FileBatch) -> tuple[Batch, Array, Array]:
+        """Split each item into its query, its milestones and, if it has ended, its end.
+
+        With each event come its position in `part`, and the truth that its own row tells.
+        """
         batch, truth = part.batch, self.truth.of(part.batch)
         items = batch.roles == ITEM
         answered = items & ((part.ends == SAMPLE) | (part.ends == OUTCOME))
         truth[items & ~answered] = np.nan
         events, source, _ = self.reader.events(part)
-        self.queries += int(np.count_nonzero(events.roles == QUERY))
+        if self._has_fates and events.statuses is not None:
+            self.statuses.update(events.statuses[events.roles <= UPDATE].tolist())
+            self.statuses = Counter(dict(self.statuses.most_common(_MAX_STATUSES)))
         self.labels += int(np.count_nonzero((events.roles == SAMPLE) | (events.roles == OUTCOME)))
         self.early_labels += int(np.count_nonzero(answered & (batch.label_time <= batch.time)))
-        return ReplayBatch(events, part.rows[source], truth[source])
+        return events, source, truth[source]
 
     def _note_categories(self, part: FileBatch) -> None:
         for column, field, values in self.categories.values():

@@ -12,10 +12,12 @@ from rich.text import Text
 
 from stream_knn.backtest import replay
 from stream_knn.backtest.report import text
+from stream_knn.backtest.report.item_text import TitledTable, disruption_table, item_tables
 from stream_knn.backtest.summary import BacktestSummary
 from stream_knn.cli.logs import printable
 
 _VALUES_ON_TERMINAL: Final = 8
+_UNBROKEN_NAME: Final = 16  # In a narrow terminal, headings wrap before a name this short does.
 
 
 @contextmanager
@@ -43,12 +45,21 @@ def print_summary(summary: BacktestSummary) -> None:
         for line in lines:
             console.print(Text(printable(line), style), soft_wrap=not console.is_terminal)
 
+    def show(part: TitledTable) -> None:
+        say(["", part.title], "bold")
+        say([part.note])
+        console.print(_table(part.table))
+
     say(text.overview(summary))
     for name, target in summary.targets.items():
         say(["", f"{name}: {text.verdict(target)}"], "bold")
         if target.scored:
             console.print(_table(text.score_table(target)))
             say(text.details(target))
+        for part in item_tables(target):
+            show(part)
+    if disruptions := disruption_table(summary, _VALUES_ON_TERMINAL):
+        show(disruptions)
     for feature in summary.categories:
         say([""])
         console.print(_table(text.category_table(summary, feature, _VALUES_ON_TERMINAL)))
@@ -60,6 +71,8 @@ def _table(content: text.Table) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for position, title in enumerate(content.head):
         table.add_column(Text(printable(title)), justify="right" if position else "left")
+    longest = max((len(row[0]) for row in content.rows), default=0)
+    table.columns[0].min_width = min(longest, _UNBROKEN_NAME)
     for row in content.rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     return table

@@ -49,6 +49,10 @@ def replay(
     predictions: Annotated[
         Path | None, typer.Option(metavar="OUT.jsonl", help="Write every prediction.")
     ] = None,
+    alerts: Annotated[
+        Path | None,
+        typer.Option(metavar="OUT.jsonl", help="Write the alerts of a config with a watch table."),
+    ] = None,
     report: Annotated[
         Path | None, typer.Option(metavar="OUT.html", help="Write a page with charts.")
     ] = None,
@@ -67,11 +71,14 @@ def replay(
     from stream_knn.state.directory import check_seedable, save_seed
 
     settings = load_config(config)
-    _check_outputs([config, file], [predictions, report])
+    if alerts is not None and settings.watch is None:
+        needs = "" if settings.deadlines else ', and a target of kind = "deadline"'
+        raise UserError(f"--alerts: {config} raises no alerts; add a [watch] table{needs}")
+    _check_outputs([config, file], [predictions, alerts, report])
     if save_state is not None:
         check_seedable(save_state)
     _load_kernels(settings)
-    with _prediction_writer(predictions) as write, progress_bar() as progress:
+    with _writer(predictions, alerts) as write, progress_bar() as progress:
         backtest = run_backtest(settings, file, on_predictions=write, on_progress=progress)
     log_problems(backtest.summary.problems)
     if save_state is not None:
@@ -129,14 +136,20 @@ def _check_outputs(inputs: list[Path], outputs: list[Path | None]) -> None:
 
 
 @contextmanager
-def _prediction_writer(path: Path | None) -> Iterator[Callable[[Predictions], object] | None]:
+def _writer(
+    predictions: Path | None, alerts: Path | None
+) -> Iterator[Callable[[Predictions], None]]:
     import msgspec
 
-    if path is None:
-        yield None
-        return
     encode = msgspec.json.Encoder().encode_lines
     with ExitStack() as stack:
-        # Opened only once there is something to write, so that a bad input destroys nothing.
-        file = cache(lambda: stack.enter_context(path.open("wb")))
-        yield lambda predictions: file().write(encode(predictions.to_list()))
+        # Opened only once the replay is under way, so that a bad input destroys nothing.
+        file = cache(lambda path: stack.enter_context(path.open("wb")))
+
+        def write(part: Predictions) -> None:
+            if predictions is not None:
+                file(predictions).write(encode(part.to_list()))
+            if alerts is not None:
+                file(alerts).write(encode(part.alerts.to_list()))
+
+        yield write

@@ -21,6 +21,14 @@ class Line(NamedTuple):
     """A class of the report's style sheet."""
 
 
+class Mark(NamedTuple):
+    """A vertical line, with a tooltip."""
+
+    x: float
+    tip: str
+    style: str = "mark"
+
+
 class Axis(NamedTuple):
     title: str
     label: Callable[[float], str] = "{:.4g}".format
@@ -33,12 +41,12 @@ def chart(
     lines: Sequence[Line],
     x_axis: Axis,
     y_axis: Axis,
-    marks: Sequence[tuple[float, str]] = (),
+    marks: Sequence[Mark] = (),
     width: int = 480,
 ) -> str:
-    """Axes start at zero. `marks` are vertical lines, each with a tooltip."""
-    x_ticks = _ticks(x_axis, [line.x for line in lines])
-    y_ticks = _ticks(y_axis, [line.y for line in lines])
+    """Axes start at zero."""
+    x_ticks = ticks_of(x_axis, [line.x for line in lines])
+    y_ticks = ticks_of(y_axis, [line.y for line in lines])
     right, bottom = width - _RIGHT, _HEIGHT - _BOTTOM
 
     def across(x: float) -> str:
@@ -50,12 +58,12 @@ def chart(
     parts = []
     for y in y_ticks:
         parts.append(f'<path class="grid" d="M{_LEFT} {up(y)}H{right}"/>')
-        parts.append(_text(_LEFT - 6, float(up(y)) + 4, y_axis.label(y), "end"))
-    parts += [_text(across(x), bottom + 16, x_axis.label(x), "middle") for x in x_ticks]
-    parts.append(_text((_LEFT + right) / 2, _HEIGHT - 6, x_axis.title, "middle"))
+        parts.append(svg_text(_LEFT - 6, float(up(y)) + 4, y_axis.label(y), "end"))
+    parts += [svg_text(across(x), bottom + 16, x_axis.label(x), "middle") for x in x_ticks]
+    parts.append(svg_text((_LEFT + right) / 2, _HEIGHT - 6, x_axis.title, "middle"))
     parts += [
-        f'<path class="mark" d="M{across(x)} {_TOP}V{bottom}"><title>{escape(tip)}</title></path>'
-        for x, tip in marks
+        f'<path class="{kind}" d="M{across(x)} {_TOP}V{bottom}"><title>{escape(tip)}</title></path>'
+        for x, tip, kind in marks
     ]
     for line in reversed(lines):
         points = [f"{across(x)} {up(y)}" for x, y in zip(line.x, line.y, strict=True) if y == y]
@@ -69,11 +77,11 @@ def chart(
     )
 
 
-def _text(x: float | str, y: float, text: str, anchor: str) -> str:
+def svg_text(x: float | str, y: float, text: str, anchor: str) -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _ticks(axis: Axis, series: list[Array]) -> list[float]:
+def ticks_of(axis: Axis, series: list[Array]) -> list[float]:
     if axis.top:
         return [axis.top * tick / _AXIS_STEPS for tick in range(_AXIS_STEPS + 1)]
     highest = max(float(np.fmax.reduce(each, initial=0)) for each in series) or 1.0

@@ -8,9 +8,17 @@ from typing import Final
 
 import numpy as np
 
+from stream_knn.alert import Eta
 from stream_knn.backtest.auc import RiskHistogram
+from stream_knn.backtest.items.traces import Trace
 from stream_knn.backtest.replay import Backtest
-from stream_knn.backtest.report.charts import Axis, Line, chart
+from stream_knn.backtest.report.charts import Axis, Line, Mark, chart
+from stream_knn.backtest.report.item_text import (
+    TitledTable,
+    affected,
+    disruption_table,
+    item_tables,
+)
 from stream_knn.backtest.report.text import (
     Table,
     category_table,
@@ -20,13 +28,16 @@ from stream_knn.backtest.report.text import (
     score_table,
     verdict,
 )
+from stream_knn.backtest.report.trace_chart import trace_chart
 from stream_knn.backtest.scorers import ClassScorer
+from stream_knn.backtest.summary import DriftSummary
 from stream_knn.config import Target
 from stream_knn.prediction import Estimate, Prediction
 from stream_knn.records.times import DAY
 
 _FULL_WIDTH: Final = 1000
 _VALUES_ON_PAGE: Final = 15
+_DISRUPTIONS_SHOWN: Final = 30
 _WEIGHTS_SHOWN: Final = 40
 _NEIGHBORS_SHOWN: Final = 5
 _THRESHOLDS: Final = np.linspace(0, 1, 101)
@@ -43,6 +54,8 @@ def render(backtest: Backtest) -> str:
     body += [_tag("p", line, "notice") for line in (*summary.notices, *map(str, summary.problems))]
     for name in summary.targets:
         body += _target(backtest, name)
+    if disruptions := disruption_table(summary, _DISRUPTIONS_SHOWN):
+        body.append(_titled(disruptions, "h2"))
     body += [*_support(backtest), *_weights(summary.feature_weights), *_examples(backtest)]
     style = files(__package__).joinpath("report.css").read_text("utf-8")
     return (
@@ -66,6 +79,11 @@ def _table(table: Table) -> str:
     return f"<table><tr>{head}</tr>{rows}</table>"
 
 
+def _titled(part: TitledTable, heading: str = "h3") -> str:
+    table = f'<div class="wide">{_table(part.table)}</div>'
+    return _tag(heading, part.title) + _tag("p", part.note, "note") + table
+
+
 def _side_by_side(parts: Iterable[str]) -> str:
     return f'<div class="pair">{"".join(f"<div>{part}</div>" for part in parts)}</div>'
 
@@ -75,14 +93,35 @@ def _target(backtest: Backtest, name: str) -> Iterator[str]:
     yield _tag("h2", name)
     sentences = "".join(_tag("p", line) for line in details(summary))
     yield _side_by_side([_table(score_table(summary)), sentences])
+    if summary.events:
+        yield from map(_titled, item_tables(summary))
+        yield from _traces(backtest.traces[name])
+        yield _tag("h3", "Each item's first prediction")
     sums, is_class = backtest.scoreboard.periods.targets[name], isinstance(scorer, ClassScorer)
     losses, measure = (sums.squares, "Brier score") if is_class else (sums.errors, "MAE")
     means = losses / np.where(sums.scored, sums.scored, np.nan)
     names = [each.replace("_", " ") for each in ("model", *scorer.baselines)]
-    axis = Axis(f"{measure}; lower is better. Red dashes mark drift events.")
+    disruptions = ", and purple lines disruptions" * bool(backtest.summary.disruptions)
+    axis = Axis(f"{measure}; lower is better. Red dashes mark drift events{disruptions}.")
     yield _over_time(backtest, "Quality over time", dict(zip(names, means, strict=False)), axis)
     if isinstance(scorer, ClassScorer) and summary.calibration_error is not None:
         yield _side_by_side(_decisions(scorer.risks[0], backtest.engine.config.targets[name]))
+
+
+def _traces(traces: list[Trace]) -> Iterator[str]:
+    if traces:
+        yield _tag("h3", "Risk over time")
+        note = "These items were picked to show each kind of story; the tables say what is typical."
+        yield _tag("p", f"{note} Large dots are events and asks, and small ones timers.", "note")
+        yield _side_by_side(map(trace_chart, traces))
+
+
+def _mark(event: DriftSummary) -> Mark:
+    if event.stage is None:
+        return Mark(event.query, f"Drift; moved most: {', '.join(event.features) or 'no feature'}")
+    where = f" in {event.stage}" * bool(event.stage)
+    tip = f"Disruption{where}, for {affected(event)}: pace {figure(event.pace, '.0%')}"
+    return Mark(event.query, tip, "mark disruption")
 
 
 def _over_time(backtest: Backtest, title: str, series: dict[str, np.ndarray], axis: Axis) -> str:
@@ -99,10 +138,7 @@ def _over_time(backtest: Backtest, title: str, series: dict[str, np.ndarray], ax
     lines = [
         Line(n, middles, y, style) for (n, y), style in zip(series.items(), "abc", strict=False)
     ]
-    marks = [
-        (each.query, f"Drift; moved most: {', '.join(each.features) or 'no feature'}")
-        for each in backtest.summary.drift
-    ]
+    marks = list(map(_mark, backtest.summary.drift))
     return chart(title, lines, Axis("queries, in order", label, total), axis, marks, _FULL_WIDTH)
 
 
@@ -195,7 +231,9 @@ def _example(prediction: Prediction) -> str:
 def _estimate(estimate: Estimate) -> str:
     text = _label(estimate.value)
     if isinstance(estimate.probabilities, dict) and estimate.value is not None:
-        return f"{text}, with probability {estimate.probabilities[str(estimate.value)]:.1%}"
+        text += f", with probability {estimate.probabilities[str(estimate.value)]:.1%}"
+    if isinstance(estimate.eta, Eta):
+        return f"{text}; due {estimate.due_time}, expected {estimate.eta.p50}"
     if isinstance(estimate.interval, list):
         return f"{text}, likely from {' to '.join(map(_label, estimate.interval))}"
     return text

@@ -34,18 +34,34 @@ def overview(summary: BacktestSummary) -> list[str]:
     rows = f"{summary.rows:,} rows, {summary.rejected:,} rejected"
     if summary.skipped:
         rows += f", {summary.skipped:,} matching no filter"
+    disruptions = f" ({summary.disruptions:,} of a stage's pace)" * bool(summary.disruptions)
     lines = [
         f"{rows}. {summary.queries:,} queries, of which the first {summary.warm_up:,} are not "
         f"scored. {summary.learned:,} samples learned, on the {summary.index} index.",
         f"Low support: {figure(summary.low_support_rate, '.1%')} of queries. "
-        f"Drift events: {summary.drift_events:,}.",
+        f"Drift events: {summary.drift_events:,}{disruptions}.",
     ]
+    if sum(summary.predictions.values()) > summary.queries or summary.unanswered:
+        lines.append(
+            f"Predictions by trigger: {_counts(summary.predictions)}. Updates and asks with no "
+            f"answer, because their item was not open: {summary.unanswered:,}."
+        )
+    if summary.alerts is not None:
+        lines.append(f"Alerts, with those of the warm-up: {_counts(summary.alerts)}.")
     if join := summary.join:
         lines.append(
             f"Join: {join.waiting:,} queries still waiting, {join.overdue:,} learned as overdue, "
             f"{join.expired:,} expired; {join.unmatched:,} outcomes found no query."
         )
+    ends = {"canceled": join.canceled if join else 0, "forgotten": summary.forgotten}
+    skipped = join.skipped_updates if join else 0
+    if skipped or any(ends.values()):
+        lines.append(f"Items: {_counts(ends)}. Updates and cancels skipped: {skipped:,}.")
     return lines
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
 
 
 def score_table(target: TargetSummary) -> Table:

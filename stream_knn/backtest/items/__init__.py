@@ -1,0 +1,1 @@
+"""Scores every prediction in an item's life, for a deadline target."""
