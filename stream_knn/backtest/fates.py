@@ -103,7 +103,7 @@ class FateFinder:
         return Findings(truth, opens, fates)
 
     def _moved(self, starts: Array, batch: Batch, item: Array, is_applied: Array) -> Array:
-        """Each item's `starts` after its updates. All items take their first together, and so on."""
+        """The `starts` after the updates. All items take their first together, and so on."""
         updates = np.flatnonzero(is_applied & ~np.isnan(batch.starts).all(axis=1))
         if not len(updates):
             return starts

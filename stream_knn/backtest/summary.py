@@ -54,6 +54,8 @@ class ThresholdSummary(Struct):
     recall: float | None
     """The share of the late items that got an alert."""
     median_lead_hours: float | None
+    after_deadline: int
+    """The alerts whose timer lay before the due time, but was fired only after it."""
 
 
 class TargetSummary(Struct, kw_only=True, omit_defaults=True):

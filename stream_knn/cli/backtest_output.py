@@ -12,7 +12,12 @@ from rich.text import Text
 
 from stream_knn.backtest import replay
 from stream_knn.backtest.report import text
-from stream_knn.backtest.report.item_text import TitledTable, disruption_table, item_tables
+from stream_knn.backtest.report.item_text import (
+    TitledTable,
+    disruption_table,
+    item_tables,
+    item_verdicts,
+)
 from stream_knn.backtest.summary import BacktestSummary
 from stream_knn.cli.logs import printable
 
@@ -52,7 +57,7 @@ def print_summary(summary: BacktestSummary) -> None:
 
     say(text.overview(summary))
     for name, target in summary.targets.items():
-        say(["", f"{name}: {text.verdict(target)}"], "bold")
+        say(["", f"{name}: {text.verdict(target)}", *item_verdicts(target)], "bold")
         if target.scored:
             console.print(_table(text.score_table(target)))
             say(text.details(target))

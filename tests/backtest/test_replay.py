@@ -6,7 +6,7 @@ import pytest
 from sklearn import metrics
 
 from stream_knn import UserError
-from stream_knn.backtest import timeline, truth
+from stream_knn.backtest import matcher, timeline, truth
 from stream_knn.batch import SAMPLE, Batch
 from stream_knn.records.files.external_sort import ExternalSorter
 from tests.records.helpers import PARCELS, backtest, configure, parcels, write_csv, write_jsonl
@@ -133,7 +133,7 @@ def test_status_events_score_as_the_same_items_in_rows_do(tmp_path, monkeypatch)
     random.Random(0).shuffle(events)
     joined = configure(PARCELS, kafka={"topics": {"outcomes": "o"}})
     answers, summary = backtest(joined, write_csv(tmp_path / "a.csv", records))
-    for module in (timeline, truth):
+    for module in (timeline, matcher):
         monkeypatch.setattr(module, "ExternalSorter", partial(ExternalSorter, 5000))
     when = {"query": {"status": "new"}, "outcome": {"status": "done"}}
     same, other = backtest(configure(PARCELS, when=when), write_csv(tmp_path / "b.csv", events))

@@ -1,12 +1,14 @@
 import json
 import logging
 import sys
+from collections import Counter
 
 import pytest
 
 from stream_knn import Model
 from stream_knn.cli import main
-from tests.records.helpers import backtest, configure, parcels, write_csv
+from tests.backtest.logs import order_log
+from tests.records.helpers import backtest, configure, parcels, write_csv, write_jsonl
 
 CONFIG = '[features]\nx = "number"\n[targets]\ny = "class"\n[model]\nadaptive = false\n'
 
@@ -44,6 +46,37 @@ def test_init_then_replay_with_every_output(command, tmp_path):
     assert Model.load(saved).stats().learned == summary["learned"] > 250
 
 
+WATCHED = """
+features = { km = "number" }
+targets = { late = "deadline" }
+fields = { label_time = "time", status = "status" }
+[when]
+query = { status = "created" }
+update = { status = ["approved", "shipped"] }
+ask = { status = "check" }
+cancel = { status = "canceled" }
+outcome = { status = "delivered" }
+[watch]
+"""
+
+
+def test_a_log_gives_every_prediction_its_alerts_and_a_summary_of_each_stage(command, tmp_path):
+    (tmp_path / "a.toml").write_text(WATCHED)
+    write_jsonl(tmp_path / "a.jsonl", order_log(150))
+    status, output, _ = command("replay a.toml a.jsonl --json --predictions p --alerts alerts")
+    summary = json.loads(output)
+    for name, field, counts in (("p", "trigger", "predictions"), ("alerts", "change", "alerts")):
+        lines = (tmp_path / name).read_text().splitlines()
+        assert Counter(json.loads(line)[field] for line in lines) == Counter(summary[counts])
+    assert (status, summary["rejected"]) == (0, 0)
+    assert min(*summary["predictions"].values(), summary["alerts"]["at_risk"]) > 0
+    assert list(summary["targets"]["late"]["stages"]) == ["created", "approved", "shipped"]
+    output = command("replay a.toml a.jsonl")[1]
+    for words in ("later events", "stage shipped", "50% (configured)", "canceled", "no answer"):
+        assert words in output
+    assert "…" not in output  # No figure is cut short to fit 80 columns.
+
+
 def test_the_summary_shows_users_text_as_text_and_bad_rows_on_standard_error(command, tmp_path):
     (tmp_path / "a.toml").write_text(CONFIG.replace("[targets]", 'c = "category"\n[targets]'))
     rows = [{"x": n if n != 4 else "?", "c": "[/red]\x1b[2J", "y": n % 2} for n in range(50)]
@@ -62,6 +95,7 @@ def test_the_summary_shows_users_text_as_text_and_bad_rows_on_standard_error(com
         ("replay none.toml a.csv", "none.toml"),
         ("replay a.toml a.csv --predictions a.csv", "would be overwritten"),
         ("replay a.toml a.csv --report no/r.html", "a folder that exists"),
+        ("replay a.toml a.csv --alerts a.jsonl", "add a [watch] table"),
         ("init a.csv --target z", "no column for 'z'"),
         ("condense a.toml a.csv out.xlsx", "cannot tell the format"),
         ("condense a.toml a.csv a.csv", "would be overwritten"),

@@ -28,7 +28,7 @@ class ItemFate(Struct):
     """1 or 0."""
 
 
-class Step(Struct):
+class ItemStep(Struct):
     """One prediction. `Follower.follow` fills in the fields from `fate` on."""
 
     place: complex
@@ -72,7 +72,7 @@ class Follower:
         self._items: Any = _OpenItem.new(0)
         """In the order of their `place`."""
 
-    def open(self, queries: Structs[Step]) -> Structs[ItemFate]:
+    def open(self, queries: Structs[ItemStep]) -> Structs[ItemFate]:
         """Take in new items, and return them. A table's row whose id is still open opens none."""
         fields = {name: queries[name] for name in ("place", "key", "fate")}
         items = np.concatenate([self._items, _OpenItem.new(len(queries), **fields)])
@@ -85,7 +85,7 @@ class Follower:
         self._items = items[is_kept]
         return cast(Structs[ItemFate], items["fate"][is_kept & is_new])
 
-    def follow(self, steps: Structs[Step]) -> Array:
+    def follow(self, steps: Structs[ItemStep]) -> Array:
         """Fill in the steps, and return the positions of those with news of an open item."""
         items, places = self._items, steps["place"]
         if not len(items):

@@ -6,7 +6,7 @@ import numpy as np
 
 from stream_knn.arrays import Array
 from stream_knn.backtest.auc import RiskHistogram
-from stream_knn.backtest.items.follower import Step
+from stream_knn.backtest.items.follower import ItemStep
 from stream_knn.backtest.summary import CurveScores, GroupSummary
 from stream_knn.config.base import SECONDS
 from stream_knn.structs import Structs
@@ -21,7 +21,7 @@ class GroupScores:
         self._scored = self._etas = self._by_p90 = self._within = 0
         self._age = 0.0
 
-    def add(self, steps: Structs[Step], stage_risks: Array, stage_etas: Array) -> None:
+    def add(self, steps: Structs[ItemStep], stage_risks: Array, stage_etas: Array) -> None:
         """A risk that is missing counts as even odds, and a stage's missing ETA as the due time."""
         timing, fate = steps["timing"], steps["fate"]
         due, end, late = timing["due"], fate["end"], fate["late"] == 1

@@ -10,7 +10,7 @@ from typing import Any, Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.backtest.items.follower import Follower, ItemFate, Step
+from stream_knn.backtest.items.follower import Follower, ItemFate, ItemStep
 from stream_knn.backtest.items.groups import GroupScores
 from stream_knn.backtest.items.stage_rates import StageRates
 from stream_knn.backtest.items.thresholds import ThresholdScores
@@ -58,10 +58,10 @@ class ItemScorer:
         if self._predictions >= self._scored + SCORED_AT_ONCE:
             self.flush()
 
-    def _steps(self, events: ReplayBatch, predictions: Predictions) -> Structs[Step]:
+    def _steps(self, events: ReplayBatch, predictions: Predictions) -> Structs[ItemStep]:
         answers, moments = predictions.targets[self._name], predictions.moments
         first, self._predictions = self._predictions, self._predictions + len(predictions)
-        steps = Step.new(
+        steps = ItemStep.new(
             len(predictions),
             place=id_codes(predictions.ids) + 1j * np.arange(first, self._predictions),
             key=events.keys[predictions.rows],
@@ -109,7 +109,7 @@ class ItemScorer:
             self._thresholds.add(steps[counts], int(late.sum()))
             self._traces.add(steps[counts], ids[counts])
 
-    def _score(self, steps: Structs[Step], stage_risks: Array, stage_etas: Array) -> None:
+    def _score(self, steps: Structs[ItemStep], stage_risks: Array, stage_etas: Array) -> None:
         due = np.minimum(steps["timing"]["due"], steps["fate"]["due"])
         in_time = ~(steps["sent"] > due)
         is_first, is_timer = steps["trigger"] == BY_QUERY, steps["trigger"] == BY_TIMER

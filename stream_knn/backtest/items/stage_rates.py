@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from stream_knn.arrays import Array
 from stream_knn.backtest.baselines import Baselines
-from stream_knn.backtest.items.follower import Step
+from stream_knn.backtest.items.follower import ItemStep
 from stream_knn.structs import Struct, Structs
 
 # The running median is that of so many of the latest ends.
@@ -29,7 +29,7 @@ class StageRates:
         self._rates = defaultdict[int, Baselines](lambda: Baselines(1))
         self._waits = defaultdict[int, Array](lambda: np.full(MEDIAN_ENDS, np.nan))
 
-    def advance(self, steps: Structs[Step], until: complex) -> tuple[Array, Array]:
+    def advance(self, steps: Structs[ItemStep], until: complex) -> tuple[Array, Array]:
         """Each step's risk and ETA, or NaN. No step that is yet to come has a key below `until`."""
         # An overdue item is not scored, so it would only raise the rate. And since the outcome
         # that corrects another is not yet known when an item closes, the first one counts here.

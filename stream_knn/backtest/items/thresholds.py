@@ -5,7 +5,7 @@ from typing import Final
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.backtest.items.follower import Step
+from stream_knn.backtest.items.follower import ItemStep
 from stream_knn.backtest.summary import ThresholdSummary
 from stream_knn.config.base import SECONDS
 from stream_knn.structs import Structs
@@ -16,7 +16,7 @@ _CELLS_A_FOLD: Final = 512
 _FOLDS: Final = 24
 
 
-def first_alerts(steps: Structs[Step], threshold: float) -> Array:
+def first_alerts(steps: Structs[ItemStep], threshold: float) -> Array:
     """Which steps raise their item's first alert."""
     return np.asarray((steps["peak"] < threshold) & (steps["alert_risk"] >= threshold))
 
@@ -24,9 +24,11 @@ def first_alerts(steps: Structs[Step], threshold: float) -> Array:
 class _Leads:
     def __init__(self) -> None:
         self._counts, self._sums = np.zeros((2, 2 * _FOLDS * _CELLS_A_FOLD + 1))
+        self.negative = 0
 
     def add(self, seconds: Array) -> None:
         seconds = seconds[~np.isnan(seconds)]
+        self.negative += int(np.count_nonzero(seconds < 0))
         folds = np.arcsinh(seconds).clip(-_FOLDS, _FOLDS) + _FOLDS
         cells = np.rint(folds * _CELLS_A_FOLD).astype(np.intp)
         np.add.at(self._counts, cells, 1)
@@ -47,7 +49,7 @@ class ThresholdScores:
         self._alerts, self._right = np.zeros((2, len(self._thresholds)), np.int64)
         self._late = 0
 
-    def add(self, steps: Structs[Step], late_items: int) -> None:
+    def add(self, steps: Structs[ItemStep], late_items: int) -> None:
         """`late_items` counts the late items that have opened since the last call."""
         self._late += late_items
         steps = steps[steps["alert_risk"] > steps["peak"]]
@@ -69,6 +71,7 @@ class ThresholdScores:
                 precision=right / alerts if alerts else None,
                 recall=right / self._late if self._late else None,
                 median_lead_hours=leads.median_hours(),
+                after_deadline=leads.negative,
             )
             for threshold, alerts, right, leads in zip(*columns, strict=True)
         ]

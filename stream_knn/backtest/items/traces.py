@@ -5,11 +5,11 @@ from typing import Any, Final, Literal, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.backtest.items.follower import Step
+from stream_knn.backtest.items.follower import ItemStep
 from stream_knn.backtest.items.thresholds import first_alerts
 from stream_knn.structs import Structs
 
-_MAX_STEPS: Final = 50_000
+MAX_TRACED_STEPS: Final = 50_000
 # A life of this many stages and steps is rich enough to show; more only crowd its chart.
 _RICH_STAGES: Final = 3
 _RICH_STEPS: Final = 8
@@ -20,7 +20,7 @@ type Story = Literal["caught", "recovered", "on time", "missed"]
 class Trace(NamedTuple):
     story: Story
     id: str
-    steps: Structs[Step]
+    steps: Structs[ItemStep]
     """In order."""
     stages: list[str]
     """The name of each step's stage; empty if the config has none."""
@@ -29,14 +29,14 @@ class Trace(NamedTuple):
 
 class Traces:
     def __init__(self) -> None:
-        self._steps: Any = Step.new(0)
+        self._steps: Any = ItemStep.new(0)
         self._ids, self._stride = np.empty(0, object), 1
 
-    def add(self, steps: Structs[Step], ids: Array) -> None:
+    def add(self, steps: Structs[ItemStep], ids: Array) -> None:
         kept = (steps["fate"]["number"] % self._stride == 0) & ~np.isnan(steps["sent"])
         self._steps = np.concatenate([self._steps, steps[kept]])
         self._ids = np.concatenate([self._ids, ids[kept]])
-        while len(self._steps) > _MAX_STEPS:
+        while len(self._steps) > MAX_TRACED_STEPS:
             self._stride *= 2
             kept = self._steps["fate"]["number"] % self._stride == 0
             self._steps, self._ids = self._steps[kept], self._ids[kept]

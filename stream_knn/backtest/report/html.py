@@ -18,6 +18,7 @@ from stream_knn.backtest.report.item_text import (
     affected,
     disruption_table,
     item_tables,
+    item_verdicts,
 )
 from stream_knn.backtest.report.text import (
     Table,
@@ -49,7 +50,9 @@ def render(backtest: Backtest) -> str:
     summary = backtest.summary
     title = f"Backtest of {summary.name}"
     body = [_tag("h1", title)]
-    body += [_tag("p", f"{name}: {verdict(t)}", "verdict") for name, t in summary.targets.items()]
+    for name, target in summary.targets.items():
+        sentences = " ".join([verdict(target), *item_verdicts(target)])
+        body.append(_tag("p", f"{name}: {sentences}", "verdict"))
     body += [_tag("p", line) for line in overview(summary)]
     body += [_tag("p", line, "notice") for line in (*summary.notices, *map(str, summary.problems))]
     for name in summary.targets:

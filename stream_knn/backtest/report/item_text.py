@@ -30,6 +30,32 @@ def clock_time(seconds: float | None) -> str:
     return "-" if seconds is None else f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M}"
 
 
+def item_verdicts(target: TargetSummary) -> Iterator[str]:
+    """What following the items adds to their first prediction, in a sentence or two."""
+    if later := (target.events or {}).get("later"):
+        own, best = (
+            later.model.brier or 0,
+            min(each.brier or 0 for each in later.baselines.values()),
+        )
+        yield (
+            f"At later events, its Brier score is {1 - own / best:.1%} below the better baseline's."
+            if own < best
+            else "At later events, it does not beat the better baseline on Brier score."
+        )
+    for each in target.thresholds or ():
+        if each.configured and each.alerts:
+            yield (
+                f"Alerts from a risk of {_share(each.threshold)} catch "
+                f"{figure(each.recall, '.0%')} of the late items, and "
+                f"{figure(each.precision, '.0%')} of them are right. "
+                f"Their median lead is {span(each.median_lead_hours)}."
+            )
+
+
+def _share(threshold: float) -> str:
+    return f"{threshold * 100:.3g}%"
+
+
 def item_tables(target: TargetSummary) -> Iterator[TitledTable]:
     groups = [(_EVENT_TITLES[name], each) for name, each in (target.events or {}).items()]
     if not groups:
@@ -56,21 +82,32 @@ def item_tables(target: TargetSummary) -> Iterator[TitledTable]:
     if target.thresholds:
         rows = [
             [
-                f"{each.threshold * 100:.3g}%{' (configured)' * each.configured}",
+                f"{_share(each.threshold)}{' (configured)' * each.configured}",
                 f"{each.alerts:,}",
                 f"{each.right:,}",
                 figure(each.precision, ".1%"),
                 figure(each.recall, ".1%"),
                 span(each.median_lead_hours),
+                f"{each.after_deadline:,}",
             ]
             for each in target.thresholds
         ]
         yield TitledTable(
             "Alerts",
             "The scored items that would get an at-risk alert, those of them that were late, and "
-            "how long before the deadline their first alert could be sent.",
+            "how long before the deadline their first alert could be sent. An alert is too late "
+            "if the outcome that fired its timer came after the deadline.",
             Table(
-                ["Threshold", "Alerts", "Right", "Share right", "Late caught", "Median lead"], rows
+                [
+                    "Threshold",
+                    "Alerts",
+                    "Right",
+                    "Share right",
+                    "Late caught",
+                    "Median lead",
+                    "Too late",
+                ],
+                rows,
             ),
         )
 
