@@ -10,6 +10,9 @@ DAY = 86_400
 # The recent rates are means over so many of the items that ended last.
 RECENT = (50, 500)
 FEWEST_ROWS = 100
+# A category with more values is left out. Given the orders' sellers, the trees overfit, and their
+# AUC at later events falls from 0.68 to 0.60.
+MOST_VALUES = 100
 OBJECTIVES = {
     "risk": {"objective": "binary"},
     "p50": {"objective": "l1"},
@@ -28,8 +31,10 @@ class Setting(NamedTuple):
 
 SMALL = {"num_leaves": 7, "learning_rate": 0.05, "min_data_in_leaf": 100, "feature_fraction": 0.7}
 LARGE = {"num_leaves": 31, "learning_rate": 0.08, "min_data_in_leaf": 100, "feature_fraction": 0.7}
+RANDOM = SMALL | {"extra_trees": True}
 SETTINGS = {
-    "7 leaves": Setting(120, SMALL, "time"),
+    "7 leaves, random splits": Setting(120, RANDOM, "time"),
+    "7 leaves, random splits, no recent rates": Setting(120, RANDOM, "time", has_rates=False),
     "7 leaves, no recent rates": Setting(120, SMALL, "time", has_rates=False),
     "31 leaves, from the due time": Setting(120, LARGE, "due"),
 }
@@ -66,7 +71,9 @@ def feature_table(events, features):
             # An exit at the event's very time may be its own item's, which is not yet known.
             stay = recent_mean(events.time[here] - 1, exits, exits - stays.time, count)
             table.loc[here, f"recent_stay_{count}"] = stay
-    return table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category"))
+    values = table.select_dtypes(exclude="number").nunique()
+    table = table.astype(dict.fromkeys(values.index, "category"))
+    return table.drop(columns=values.index[values > MOST_VALUES])
 
 
 def run_lightgbm(events, table, refit_days, setting):

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.records.helpers import backtest, configure, write_jsonl
+from stream_knn.backtest.replay import replay
+from tests.records.helpers import configure, write_jsonl
 from tests.records.lives import LOG, at, created, event
 
 FORGETS = LOG | {"when": LOG["when"] | {"forget": {"status": "erased"}}}
@@ -14,7 +15,7 @@ def step(status, hour, due=None):
 def score(tmp_path, rows, **sections):
     """The summary of an order that is created at hour 0, and promised for hour 72."""
     path = write_jsonl(tmp_path / "a.jsonl", [created("a", 0), *rows])
-    return backtest(configure(FORGETS, **sections), path, warm_up=0)[1]
+    return replay(configure(FORGETS, **sections), path, warm_up=0).summary
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from stream_knn.backtest.replay import replay
 from stream_knn.event_time import event_times
 from stream_knn.records.files.external_sort import ExternalSorter
 from tests.backtest.logs import fates, order_log
-from tests.records.helpers import backtest, configure, write_jsonl
+from tests.records.helpers import configure, write_jsonl
 from tests.records.lives import LOG, TABLE, created, event, replayed, row
 
 ROWS = order_log(400)
@@ -258,7 +258,7 @@ def test_rare_statuses_are_scored_together(tmp_path):
     rows += [event(f"o{n}", status, n + 1) for n, status in enumerate(statuses)]
     rows += [event(f"o{n}", "delivered", n + 2) for n in range(40)]
     config = configure(LOG, when=LOG["when"] | {"update": {"status": statuses}})
-    summary = backtest(config, write_jsonl(tmp_path / "a.jsonl", rows), warm_up=0)[1]
+    summary = replay(config, write_jsonl(tmp_path / "a.jsonl", rows), warm_up=0).summary
     scored = {name: each.scored for name, each in summary.targets["late"].stages.items()}
     assert (len(scored), sum(scored.values())) == (scorer.MAX_STAGES_APART + 1, 80)
     assert (scored["created"], scored["step30"], scored["(other)"]) == (40, 10, 16)
