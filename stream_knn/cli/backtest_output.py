@@ -22,7 +22,7 @@ from stream_knn.backtest.summary import BacktestSummary
 from stream_knn.cli.logs import printable
 
 _VALUES_ON_TERMINAL: Final = 8
-_UNBROKEN_NAME: Final = 16  # In a narrow terminal, headings wrap before a name this short does.
+_COLUMN_GAP: Final = 3
 
 
 @contextmanager
@@ -50,16 +50,19 @@ def print_summary(summary: BacktestSummary) -> None:
         for line in lines:
             console.print(Text(printable(line), style), soft_wrap=not console.is_terminal)
 
+    def draw(table: text.Table) -> None:
+        console.print(_table(table, console.width))
+
     def show(part: TitledTable) -> None:
         say(["", part.title], "bold")
         say([part.note])
-        console.print(_table(part.table))
+        draw(part.table)
 
     say(text.overview(summary))
     for name, target in summary.targets.items():
         say(["", f"{name}: {text.verdict(target)}", *item_verdicts(target)], "bold")
         if target.scored:
-            console.print(_table(text.score_table(target)))
+            draw(text.score_table(target))
             say(text.details(target))
         for part in item_tables(target):
             show(part)
@@ -67,17 +70,19 @@ def print_summary(summary: BacktestSummary) -> None:
         show(disruptions)
     for feature in summary.categories:
         say([""])
-        console.print(_table(text.category_table(summary, feature, _VALUES_ON_TERMINAL)))
+        draw(text.category_table(summary, feature, _VALUES_ON_TERMINAL))
     for notice in summary.notices:
         say(["", f"Note: {notice}"], "yellow")
 
 
-def _table(content: text.Table) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for position, title in enumerate(content.head):
-        table.add_column(Text(printable(title)), justify="right" if position else "left")
-    longest = max((len(row[0]) for row in content.rows), default=0)
-    table.columns[0].min_width = min(longest, _UNBROKEN_NAME)
+def _table(content: text.Table, width: int) -> Table:
+    """If it is too wide, its headings are broken into words before any of its cells is."""
+    columns = zip(content.head, *content.rows, strict=True)
+    is_wide = sum(max(map(len, cells)) + _COLUMN_GAP for cells in columns) > width
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=is_wide)
+    for position, title in enumerate(map(printable, content.head)):
+        heading = title.replace(" ", "\n") if is_wide and position else title
+        table.add_column(Text(heading), justify="right" if position else "left")
     for row in content.rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     return table

@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import sys
 from collections import Counter
 
@@ -74,7 +75,10 @@ def test_a_log_gives_every_prediction_its_alerts_and_a_summary_of_each_stage(com
     output = command("replay a.toml a.jsonl")[1]
     for words in ("later events", "stage shipped", "50% (configured)", "canceled", "no answer"):
         assert words in output
-    assert "…" not in output  # No figure is cut short to fit 80 columns.
+    promise = summary["targets"]["late"]["stages"]["approved"]["baselines"]["promise"]
+    assert re.search(
+        rf"stage approved .* {promise['brier']:.4f} *\n", output
+    )  # It fits 80 columns.
 
 
 def test_the_summary_shows_users_text_as_text_and_bad_rows_on_standard_error(command, tmp_path):

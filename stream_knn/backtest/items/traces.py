@@ -58,6 +58,7 @@ class Traces:
         merit = np.minimum(np.add.reduceat(steps["enters"], starts) / _RICH_STAGES, 1)
         merit += np.minimum(counts / _RICH_STEPS, 1) + (steps["risk"][starts] < threshold)
         merit += np.nan_to_num((fate["due"] - alerted_at) / promise).clip(0, 0.5) * 2
+        merit += ~late & (steps["risk"][starts + counts - 1] < threshold)
         # An end that is far from the due time would squeeze the rest into a corner.
         merit -= np.fmax(np.abs(fate["closed_at"] - fate["due"]) / promise, 0.25)
         stories: dict[Story, Array] = {

@@ -115,7 +115,8 @@ def _traces(traces: list[Trace]) -> Iterator[str]:
     if traces:
         yield _tag("h3", "Risk over time")
         note = "These items were picked to show each kind of story; the tables say what is typical."
-        yield _tag("p", f"{note} Large dots are events and asks, and small ones timers.", "note")
+        dots = "Large dots are events, and small ones timers. An ask raises no alert."
+        yield _tag("p", f"{note} {dots}", "note")
         yield _side_by_side(map(trace_chart, traces))
 
 

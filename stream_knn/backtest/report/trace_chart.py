@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from html import escape
+from itertools import compress
 from typing import Final
 
 import numpy as np
@@ -11,7 +12,7 @@ from stream_knn.backtest.items.traces import Story, Trace
 from stream_knn.backtest.report.charts import Axis, svg_text, ticks_of
 from stream_knn.backtest.report.item_text import clock_time, span
 from stream_knn.config.base import SECONDS
-from stream_knn.prediction import BY_TIMER, TRIGGERS
+from stream_knn.prediction import BY_ASK, BY_TIMER, TRIGGERS
 
 _WIDTH, _HEIGHT = 480, 270
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 456, 46, 228  # the edges of the plot
@@ -24,7 +25,10 @@ _TITLES: Final[dict[Story, str]] = {
     "missed": "Late, with no warning",
 }
 _UNITS: Final = {"days": SECONDS["d"], "hours": SECONDS["h"], "minutes": SECONDS["m"]}
-_LEGEND: Final = {"a": "risk", "b": "first alert", "c": "threshold"}
+_LEGEND: Final = {"a": "risk", "ask": "ask", "b": "first alert", "c": "threshold"}
+# Each dot's radius and style.
+_ALERT_DOT, _EVENT_DOT = (5.5, "b"), (3.5, "a")
+_DOTS: Final = {BY_ASK: (3.0, "ask"), BY_TIMER: (2.0, "a")}
 
 type _Scale = Callable[[float], float]
 
@@ -108,13 +112,13 @@ def _moments(moments: list[tuple[float, str, str]]) -> Iterator[str]:
 def _risks(trace: Trace, across: _Scale, closed: float) -> Iterator[str]:
     steps = trace.steps[~np.isnan(trace.steps["risk"])]
     points = [(across(sent), _up(risk)) for sent, risk in steps[["sent", "risk"]].tolist()]
-    if not points:
-        return
-    path = "".join(f"H{x}V{y}" for x, y in points)
-    yield f'<path class="line a" d="M{points[0][0]} {points[0][1]}{path}H{across(closed)}"/>'
+    # An ask changes nothing, so the line passes it by.
+    if line := list(compress(points, steps["trigger"] != BY_ASK)):
+        path = "".join(f"H{x}V{y}" for x, y in line)
+        yield f'<path class="line a" d="M{line[0][0]} {line[0][1]}{path}H{across(closed)}"/>'
     alerts = first_alerts(steps, trace.threshold)
     for (x, y), step, is_alert in zip(points, steps, alerts, strict=True):
         trigger = int(step["trigger"])
-        radius, style = (5.5, "b") if is_alert else (1.8 if trigger == BY_TIMER else 3.2, "a")
+        radius, style = _ALERT_DOT if is_alert else _DOTS.get(trigger, _EVENT_DOT)
         tip = f"<title>{TRIGGERS[trigger]}, {clock_time(step['sent'])}: {step['risk']:.1%}</title>"
         yield f'<circle class="{style}" cx="{x}" cy="{y}" r="{radius}">{tip}</circle>'
