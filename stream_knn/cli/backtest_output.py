@@ -50,7 +50,7 @@ def print_summary(summary: BacktestSummary) -> None:
         for line in lines:
             console.print(Text(printable(line), style), soft_wrap=not console.is_terminal)
 
-    def draw(table: text.Table) -> None:
+    def draw(table: text.TextTable) -> None:
         console.print(_table(table, console.width))
 
     def show(part: TitledTable) -> None:
@@ -75,7 +75,7 @@ def print_summary(summary: BacktestSummary) -> None:
         say(["", f"Note: {notice}"], "yellow")
 
 
-def _table(content: text.Table, width: int) -> Table:
+def _table(content: text.TextTable, width: int) -> Table:
     """If it is too wide, its headings are broken into words before any of its cells is."""
     columns = zip(content.head, *content.rows, strict=True)
     is_wide = sum(max(map(len, cells)) + _COLUMN_GAP for cells in columns) > width

@@ -21,7 +21,7 @@ from stream_knn.backtest.report.item_text import (
     item_verdicts,
 )
 from stream_knn.backtest.report.text import (
-    Table,
+    TextTable,
     category_table,
     details,
     figure,
@@ -76,7 +76,7 @@ def _tag(name: str, text: str, style: str = "") -> str:
     return f"<{name}{attribute}>{escape(text)}</{name}>"
 
 
-def _table(table: Table) -> str:
+def _table(table: TextTable) -> str:
     head = "".join(_tag("th", cell) for cell in table.head)
     rows = "".join(f"<tr>{''.join(_tag('td', cell) for cell in row)}</tr>" for row in table.rows)
     return f"<table><tr>{head}</tr>{rows}</table>"
@@ -172,7 +172,7 @@ def _decisions(risks: RiskHistogram, target: Target) -> Iterator[str]:
         [f"{_THRESHOLDS[at]:.0%}", *(_percent(each.y[at]) for each in rates), f"{costs[at]:.4g}"]
         for at in (5, *range(10, 100, 10))
     ]
-    yield _table(Table(["Threshold", "Precision", "Recall", "Cost"], rows))
+    yield _table(TextTable(["Threshold", "Precision", "Recall", "Cost"], rows))
 
 
 def _percent(share: float) -> str:
@@ -228,7 +228,7 @@ def _example(prediction: Prediction) -> str:
         lines.append(f"Low support: {', '.join(prediction.reasons)}")
     rows = zip(neighbors.ids, neighbors.distances, *neighbors.labels.values(), strict=True)
     cells = [[_label(each) for each in row] for row in rows][:_NEIGHBORS_SHOWN]
-    table = _table(Table(["Neighbor", "Distance", *neighbors.labels], cells))
+    table = _table(TextTable(["Neighbor", "Distance", *neighbors.labels], cells))
     return _tag("h3", prediction.id) + "".join(_tag("p", line) for line in lines) + table
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Final, NamedTuple
 
-from stream_knn.backtest.report.text import Table, figure
+from stream_knn.backtest.report.text import TextTable, figure
 from stream_knn.backtest.summary import BacktestSummary, DriftSummary, GroupSummary, TargetSummary
 
 _EVENT_TITLES: Final = {"first": "first events", "later": "later events", "timers": "timers"}
@@ -15,7 +15,7 @@ _UNITS: Final = (("d", 24.0), ("h", 1.0), ("min", 1 / 60), ("s", 1 / 3600))
 class TitledTable(NamedTuple):
     title: str
     note: str
-    table: Table
+    table: TextTable
 
 
 def span(hours: float | None) -> str:
@@ -65,7 +65,7 @@ def item_tables(target: TargetSummary) -> Iterator[TitledTable]:
         "Risk",
         "Later events are updates and asks. The baselines are each stage's running late rate, and "
         "the promise, which gives no risk until it is broken.",
-        Table(
+        TextTable(
             ["", "Scored", "Late", "AUC", "Stage AUC", "Brier", "Stage Brier", "Promise Brier"],
             [[name, *_risk_cells(each)] for name, each in groups],
         ),
@@ -74,7 +74,7 @@ def item_tables(target: TargetSummary) -> Iterator[TitledTable]:
         "ETA",
         "The mean error of p50, beside that of each stage's running median and of the promise. "
         "p90 should hold 90% of the time, and p10 to p90 80%.",
-        Table(
+        TextTable(
             ["", "Error", "Stage error", "Promise error", "p90 held", "p10-p90 held"],
             [[name, *_eta_cells(each)] for name, each in groups],
         ),
@@ -97,7 +97,7 @@ def item_tables(target: TargetSummary) -> Iterator[TitledTable]:
             "The scored items that would get an at-risk alert, those of them that were late, and "
             "how long before the deadline their first alert could be sent. An alert is too late "
             "if the outcome that fired its timer came after the deadline.",
-            Table(
+            TextTable(
                 [
                     "Threshold",
                     "Alerts",
@@ -147,7 +147,7 @@ def disruption_table(summary: BacktestSummary, most: int) -> TitledTable | None:
     return TitledTable(
         f"Disruptions{part}",
         "The pace is the items that left a stage, as a share of those that were expected to.",
-        Table(["Time (UTC)", "Stage", "Affected", "Pace"], rows),
+        TextTable(["Time (UTC)", "Stage", "Affected", "Pace"], rows),
     )
 
 

@@ -17,7 +17,7 @@ _MEASURES: Final = {
 }
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     head: list[str]
     rows: list[list[str]]
 
@@ -64,9 +64,9 @@ def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
 
 
-def score_table(target: TargetSummary) -> Table:
+def score_table(target: TargetSummary) -> TextTable:
     shown = {key: each for key, each in _MEASURES.items() if getattr(target.model, key) is not None}
-    return Table(
+    return TextTable(
         [f"{target.scored:,} scored", *(title for title, _ in shown.values())],
         [
             [name.replace("_", " ")]
@@ -92,10 +92,10 @@ def details(target: TargetSummary) -> list[str]:
     return lines
 
 
-def category_table(summary: BacktestSummary, feature: str, most: int) -> Table:
+def category_table(summary: BacktestSummary, feature: str, most: int) -> TextTable:
     values = summary.categories[feature]
     title = feature if len(values) <= most else f"{feature} (top {most} of {len(values)})"
-    return Table(
+    return TextTable(
         [title, "Queries", "Low support", *(f"Error: {name}" for name in summary.targets)],
         [
             [each.value, f"{each.queries:,}", f"{each.low_support_rate:.1%}"]

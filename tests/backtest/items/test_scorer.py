@@ -17,7 +17,7 @@ from stream_knn.event_time import event_times
 from stream_knn.records.files.external_sort import ExternalSorter
 from tests.backtest.logs import fates, order_log
 from tests.records.helpers import configure, write_jsonl
-from tests.records.lives import LOG, TABLE, created, event, replayed, row
+from tests.records.lives import LOG, ORDERS, TABLE, created, event, replayed, row
 
 ROWS = order_log(400)
 FATES = fates(ROWS)
@@ -241,15 +241,17 @@ def test_a_table_with_milestones_scores_as_its_log_does(tmp_path):
 def test_a_plain_table_is_watched_and_a_repeated_row_raises_no_second_alert(tmp_path):
     rng = np.random.default_rng(0)
     rows = [row(f"o{n}", None, n, ended=n + rng.exponential(60)) for n in range(150)]
-    config = configure(
-        TABLE, fields={"time": "placed", "label_time": "ended"}, milestones={}, when={}, watch={}
-    )
-    once, twice = (
-        replay(config, write_jsonl(tmp_path / "a.jsonl", each), warm_up=0).summary.targets["late"]
-        for each in (rows, rows + rows[100:101])
-    )
-    assert (list(once.events), once.stages) == (["first", "timers"], {})
-    assert [each.alerts for each in twice.thresholds] == [each.alerts for each in once.thresholds]
+    fields, alerts = {"time": "placed", "label_time": "ended"}, []
+    late = replay(
+        configure(ORDERS, fields=fields, watch={"alert_at": 0.2}),
+        write_jsonl(tmp_path / "a.jsonl", rows + rows[100:]),
+        warm_up=0,
+        on_predictions=lambda part: alerts.extend(part.alerts.to_list()),
+    ).summary.targets["late"]
+    assert (list(late.events), late.stages) == (["first", "timers"], {})
+    at_risk = {each.id for each in alerts if each.change == "at_risk"}
+    assert at_risk & {each["id"] for each in rows[100:]}
+    assert [each.alerts for each in late.thresholds if each.configured] == [len(at_risk)]
 
 
 def test_rare_statuses_are_scored_together(tmp_path):
