@@ -17,7 +17,7 @@ _MEASURES: Final = {
 }
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     head: list[str]
     rows: list[list[str]]
 
@@ -34,23 +34,39 @@ def overview(summary: BacktestSummary) -> list[str]:
     rows = f"{summary.rows:,} rows, {summary.rejected:,} rejected"
     if summary.skipped:
         rows += f", {summary.skipped:,} matching no filter"
+    disruptions = f" ({summary.disruptions:,} of a stage's pace)" * bool(summary.disruptions)
     lines = [
         f"{rows}. {summary.queries:,} queries, of which the first {summary.warm_up:,} are not "
         f"scored. {summary.learned:,} samples learned, on the {summary.index} index.",
         f"Low support: {figure(summary.low_support_rate, '.1%')} of queries. "
-        f"Drift events: {summary.drift_events:,}.",
+        f"Drift events: {summary.drift_events:,}{disruptions}.",
     ]
+    if sum(summary.predictions.values()) > summary.queries or summary.unanswered:
+        lines.append(
+            f"Predictions by trigger: {_counts(summary.predictions)}. Updates and asks with no "
+            f"answer, because their item was not open: {summary.unanswered:,}."
+        )
+    if summary.alerts is not None:
+        lines.append(f"Alerts, with those of the warm-up: {_counts(summary.alerts)}.")
     if join := summary.join:
         lines.append(
             f"Join: {join.waiting:,} queries still waiting, {join.overdue:,} learned as overdue, "
             f"{join.expired:,} expired; {join.unmatched:,} outcomes found no query."
         )
+    ends = {"canceled": join.canceled if join else 0, "forgotten": summary.forgotten}
+    skipped = join.skipped_updates if join else 0
+    if skipped or any(ends.values()):
+        lines.append(f"Items: {_counts(ends)}. Updates and cancels skipped: {skipped:,}.")
     return lines
 
 
-def score_table(target: TargetSummary) -> Table:
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
+
+
+def score_table(target: TargetSummary) -> TextTable:
     shown = {key: each for key, each in _MEASURES.items() if getattr(target.model, key) is not None}
-    return Table(
+    return TextTable(
         [f"{target.scored:,} scored", *(title for title, _ in shown.values())],
         [
             [name.replace("_", " ")]
@@ -76,10 +92,10 @@ def details(target: TargetSummary) -> list[str]:
     return lines
 
 
-def category_table(summary: BacktestSummary, feature: str, most: int) -> Table:
+def category_table(summary: BacktestSummary, feature: str, most: int) -> TextTable:
     values = summary.categories[feature]
     title = feature if len(values) <= most else f"{feature} (top {most} of {len(values)})"
-    return Table(
+    return TextTable(
         [title, "Queries", "Low support", *(f"Error: {name}" for name in summary.targets)],
         [
             [each.value, f"{each.queries:,}", f"{each.low_support_rate:.1%}"]
