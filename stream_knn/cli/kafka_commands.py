@@ -145,18 +145,22 @@ def send(
 def tail(
     config_path: ConfigPath,
     bootstrap: Bootstrap = None,
-    new: Annotated[bool, Option("--new", help="Skip the predictions made so far.")] = False,
+    alerts: Annotated[bool, Option("--alerts", help="Print the alerts instead.")] = False,
+    new: Annotated[bool, Option("--new", help="Skip those made so far.")] = False,
     follow: Annotated[bool, Option(help="Wait for more at the end of the topic.")] = True,
 ) -> None:
     """Print predictions as JSON Lines, from the first, until Ctrl-C."""
     from stream_knn.cli.process import quit_on_signals
     from stream_knn.kafka import connection
-    from stream_knn.kafka.tools.tail import copy_predictions
+    from stream_knn.kafka.tools.tail import copy_topic
 
     quit_on_signals()
     config = _load(config_path, bootstrap)
+    if alerts and config.watch is None:
+        raise UserError("--alerts: the config has no [watch] table, so it raises no alerts")
+    topic = config.kafka.topics.alerts if alerts else config.kafka.topics.predictions
     try:
-        connection.run(copy_predictions(config, sys.stdout.buffer, not new, follow))
+        connection.run(copy_topic(config, topic, sys.stdout.buffer, not new, follow))
     except BrokenPipeError:  # as after `| head`; Python would try to flush once more
         os._exit(0)
 

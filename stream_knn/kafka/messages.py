@@ -19,8 +19,16 @@ class KafkaRecord(Protocol):
     headers: Headers
 
 
+class Address(NamedTuple):
+    """All that a reply needs of its message."""
+
+    key: bytes | None
+    headers: Headers
+    timestamp: int
+
+
 class Failure(NamedTuple):
-    """A message that cannot be used, and so gets a dead letter."""
+    """A message that cannot be used, and so gets a dead letter, or an ask that has no answer."""
 
     partition: TopicPartition
     record: KafkaRecord

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Final, NamedTuple
 
@@ -13,7 +13,15 @@ from stream_knn.kafka.aiokafka_internals import fetch_commits
 from stream_knn.kafka.connection import BACKOFF_SECONDS, REQUEST_SECONDS, Options
 from stream_knn.kafka.cursors import Cursor, Cursors
 
-_FINGERPRINT: Final = re.compile(r"(\d{1,18})@(-?\d{1,18})")  # as a commit's metadata has it
+# A commit's metadata is a fingerprint, then a space and a mark. Either may be absent.
+_FINGERPRINT: Final = re.compile(r"(\d{1,18})@(-?\d{1,18})")
+MAX_MARK_LENGTH: Final = 4000  # By default, brokers refuse metadata of over 4,096 bytes.
+
+
+class Commits(NamedTuple):
+    cursors: Cursors
+    marks: dict[TopicPartition, str]
+    """As `spell_mark` wrote them."""
 
 
 class Extent(NamedTuple):
@@ -49,13 +57,13 @@ class Offsets:
         highs = await self._unstable.end_offsets(partitions)
         return [Extent(each, begins[each], ends[each], highs[each]) for each in partitions]
 
-    async def committed(self, partitions: Collection[TopicPartition]) -> Cursors:
+    async def committed(self, partitions: Collection[TopicPartition]) -> Commits:
         """A partition is left out only if the coordinator says that it has no offset."""
         async with asyncio.timeout(REQUEST_SECONDS):
             while True:
                 try:
                     commits = await fetch_commits(self._client, self._group, partitions)
-                    return {each: _as_cursor(*commits[each]) for each in commits}
+                    return _read_commits(commits)
                 except KafkaError as error:
                     if not error.retriable:
                         raise
@@ -63,12 +71,18 @@ class Offsets:
                 await self._client.force_metadata_update()
 
 
-def as_commit(cursor: Cursor) -> OffsetAndMetadata:
+def as_commit(cursor: Cursor, mark: str) -> OffsetAndMetadata:
     """The fingerprint goes along, so that other workers can recognize the offset's topic."""
     metadata = "{}@{}".format(*cursor.fingerprint) if cursor.fingerprint else ""
+    if 0 < len(mark) <= MAX_MARK_LENGTH:
+        metadata += f" {mark}"
     return OffsetAndMetadata(cursor.offset, metadata)
 
 
-def _as_cursor(offset: int, metadata: str | None) -> Cursor:
-    found = _FINGERPRINT.fullmatch(metadata or "")
-    return Cursor(offset, (int(found[1]), int(found[2])) if found else None)
+def _read_commits(commits: Mapping[TopicPartition, tuple[int, str | None]]) -> Commits:
+    read = Commits({}, {})
+    for partition, (offset, metadata) in commits.items():
+        fingerprint, _, read.marks[partition] = (metadata or "").partition(" ")
+        found = _FINGERPRINT.fullmatch(fingerprint)
+        read.cursors[partition] = Cursor(offset, (int(found[1]), int(found[2])) if found else None)
+    return read

@@ -22,6 +22,8 @@ class Contents(NamedTuple):
     """Whether its labels can show that an item was on time."""
     width: int = 0
     """The numbers that each decoded message has for its features."""
+    deadline_cancels: bool = False
+    """Whether its cancels can show that an item never became overdue."""
 
 
 class Topology:
@@ -36,7 +38,19 @@ class Topology:
                 self.roles[topic] = self.roles.get(topic, frozenset()) | {role}
         self.sharded = {topics.samples, topics.queries}
         """The topics whose partitions each belong to the shard of the same number."""
-        self.outputs = [topics.predictions, topics.dead_letters, *[topics.keys] * self.keyed]
+        when, has_timers = config.when, config.watch is not None
+        has_updates = when.update is not None or bool(config.milestones)
+        has_events = has_updates or when.ask is not None or when.cancel is not None
+        self.follows_items = has_events or has_timers
+        self.shares_events = self.keyed and config.joins and has_events
+        """Whether any partition may have an update, ask or cancel for an item of any shard."""
+        self.has_marks = has_timers or self.shares_events
+        self.keeps_predictions = (
+            not self.keyed and (has_updates or has_timers) and bool(config.timed_targets)
+        )
+        """Whether a replica computes the others' predictions anyway, and so can send them."""
+        self.outputs = [topics.predictions, topics.dead_letters]
+        self.outputs += [topics.alerts] * has_timers + [topics.keys] * self.keyed
         self.topics = [*self.roles, *self.outputs]
         # Where outcomes are joined, a pipeline may have no topic of samples.
         self.required = [
@@ -80,14 +94,14 @@ class Topology:
         return counts.get(self.config.kafka.topics.queries, 0)
 
     def only_asks(self, topic: str) -> bool:
-        """Whether nothing on the topic is learned, held or forgotten."""
+        """Whether nothing on the topic is learned, held or forgotten. Updates and cancels join."""
         config = self.config
         return self.roles[topic] == {QUERY} and not config.joins and config.when.forget is None
 
     def contents(self, topic: str) -> Contents:
-        labels = self.roles[topic] != {QUERY}
-        has_deadline = any(each.kind == "deadline" for each in self.config.targets.values())
-        return Contents(labels, labels and has_deadline, self.config.width)
+        config, labels = self.config, self.roles[topic] != {QUERY}
+        has_deadline, cancels = bool(config.deadlines), config.when.cancel is not None
+        return Contents(labels, labels and has_deadline, config.width, cancels and has_deadline)
 
     def learned_by(self, shard: int | None, counts: Counts) -> list[TopicPartition]:
         """The partitions that a shard learns from."""
@@ -107,9 +121,11 @@ class Topology:
 
     def is_foreign(self, shard: int | None, partition: TopicPartition) -> bool:
         """Whether a partition holds nothing that a shard could learn."""
-        return (
-            shard not in (None, partition.partition) and OUTCOME not in self.roles[partition.topic]
-        )
+        is_shared = self.shares_events or OUTCOME in self.roles[partition.topic]
+        return shard not in (None, partition.partition) and not is_shared
+
+    def input_counts(self, counts: Counts) -> Counts:
+        return {topic: counts[topic] for topic in self.roles if topic in counts}
 
     def partitions(self, counts: Counts) -> list[TopicPartition]:
         """Every input partition, in the order that breaks ties between them."""

@@ -8,6 +8,7 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -20,6 +21,8 @@ from stream_knn.config import Config, load_config
 from stream_knn.kafka.cluster import Cluster
 from stream_knn.kafka.connection import client_options, finish_within, stop_clients
 from stream_knn.kafka.group.assignor import ShardAssignor
+from stream_knn.kafka.group.audit import Audit, Round
+from stream_knn.kafka.group.duties import Duties
 from stream_knn.kafka.group.member import GroupMember
 from stream_knn.kafka.group.standby import Standby
 from stream_knn.kafka.health import PATIENCE_SECONDS, Health
@@ -28,6 +31,7 @@ from stream_knn.kafka.ops.monitor import Monitor
 from stream_knn.kafka.pipeline import Pipeline
 from stream_knn.kafka.shards.manager import HANDOVER_SECONDS, ShardManager
 from stream_knn.kafka.shards.recovery import Assignment, Recovery
+from stream_knn.kafka.shards.shard import StepResult
 from stream_knn.kafka.shards.snapshotter import FLUSH_SECONDS, Snapshotter
 from stream_knn.kafka.sink.partitioner import partitions_of
 from stream_knn.kafka.source.awaited_labels import LabelClock
@@ -46,6 +50,7 @@ TICK_SECONDS: Final = 0.5  # between commits, and between looks at the cluster a
 _STALL_SECONDS: Final = 15.0  # A wait longer than a rebalance or a change of leader is a fault.
 # Between looks at the other workers' offsets: little beside the time between snapshots.
 _PEERS_SECONDS: Final = 5.0
+_STAND_IN_SECONDS: Final = 1.0  # the same, for a replica that keeps their predictions until then
 _SURVEY_SECONDS: Final = 2.0  # well within the time that a rebalance allows
 
 
@@ -81,7 +86,13 @@ class Worker:
         self._pipeline = Pipeline(config, options, deserializer, manager, self.monitor)
         self._clients: list[Any] = [self._cluster, group, fetcher, offsets, self._pipeline.producer]
         self._standby: Standby | None = None
-        self._standby_task: asyncio.Task[None] | None = None
+        self._duties, self._audit = Duties(topology), None
+        if config.watch is not None:
+            self._audit = Audit(config, options, health, manager)
+            self._pipeline.on_closings = self._audit.note_closings
+            self._clients.append(self._audit)
+        self._assigned_tasks: list[asyncio.Task[None]] = []
+        """Those that end with the assignment."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # The rebalance and the partition counts that the buffers were made for.
@@ -124,16 +135,18 @@ class Worker:
         await self._manager.on_engine_thread(warm_up, lambda: log.info(COMPILING), config)
         await self._manager.on_engine_thread(load_own_kernels)
         await asyncio.gather(self._fetcher.start(), producer.start(), self._offsets.start())
+        if self._audit:
+            await self._audit.start()
         if topology.keyed:
             await self._start_sharding(topology.shard_count(self._cluster.counts))
         # Joining comes last, so that no query waits for a worker that cannot yet answer.
         await self._group.start(topology.roles)
         for work in (self._group.run, producer.run, self.monitor.run, self._pipeline.reply):
             self._spawn(work())
+        self._spawn(self._pipeline.publisher.run())
         self._spawn(_every(TICK_SECONDS, self._commit))
-        self._spawn(
-            _every(_PEERS_SECONDS, lambda: finish_within(_PEERS_SECONDS, self._ask_peers()))
-        )
+        pause = _STAND_IN_SECONDS if topology.keeps_predictions else _PEERS_SECONDS
+        self._spawn(_every(pause, lambda: finish_within(_PEERS_SECONDS, self._ask_peers())))
         seconds = self._settings.snapshot_seconds
         self._spawn(_every(min(TICK_SECONDS, seconds), self._snapshotter.save_due, seconds))
         await self._read()
@@ -185,9 +198,9 @@ class Worker:
         manager, pipeline, assignor = self._manager, self._pipeline, self._assignor
         rebalance, counts = self._group.rebalances, self._cluster.counts
         self._topology.check_partitions(counts)
-        if self._standby_task:
-            self._standby_task.cancel()
+        self._cancel_assigned_tasks()
         await pipeline.flush()
+        self._advance_marks()
         numbers = self._topology.shards(owned)
         await self._snapshotter.release_all_but(numbers)
         await manager.assign_shards(numbers)
@@ -197,19 +210,41 @@ class Worker:
             # What another worker's copy has is not lost, however little this one can rebuild.
             if shard.is_cold and not (self._settings.cold_start or number in outranked):
                 await self._recovery.check_rebuildable(shard, counts, manager.files[number].damaged)
-        committed = await self._offsets.committed(self._topology.partitions(counts))
-        assignment = Assignment(owned, committed, pipeline.delivered, manager.catalog.replied)
+        commits = await self._offsets.committed(self._topology.partitions(counts))
+        pipeline.spoken = {}
+        self._duties.reassign(owned, commits, counts)
+        replies = commits.cursors, pipeline.delivered, manager.catalog.replied
+        assignment = Assignment(owned, *replies, self._duties.marks)
         pipeline.delivered = await self._recovery.resume(
             manager.shards.values(), counts, assignment
         )
-        self._snapshotter.note_replies(committed | pipeline.delivered)
+        self._snapshotter.note_replies(commits.cursors | pipeline.delivered)
         if assignor.is_misreported():
             self._group.rejoin()
             return
+        if self._topology.follows_items:
+            await self._take_up_duties()
         self._assigned = rebalance, counts
         self.monitor.note_assignment(owned)
         if self._standby:
-            self._standby_task = self._spawn(self._stand_by(self._standby, counts))
+            self._assigned_tasks.append(self._spawn(self._stand_by(self._standby, counts)))
+
+    async def _take_up_duties(self) -> None:
+        """Have each shard speak for its items, beginning with what is still owed for them."""
+        pipeline, buffers, owed = self._pipeline, self._fetcher.buffers, StepResult.empty()
+        reply_from = {each.partition: each.reply_from for each in buffers}
+        for number, shard in self._manager.shards.items():
+            duty = self._duties.of_shard(number)
+            await self._manager.on_engine_thread(shard.assume, duty, reply_from, owed)
+        await pipeline.publish(owed, buffers)
+        if self._audit:
+            flush = partial(pipeline.flush, timers=False)
+            worker = Round(self._duties.of_shard(None), buffers, flush, pipeline.publish)
+            self._assigned_tasks.append(self._spawn(self._audit.run(worker)))
+
+    def _cancel_assigned_tasks(self) -> None:
+        while self._assigned_tasks:
+            self._assigned_tasks.pop().cancel()
 
     async def _prepare_to_join(self) -> None:
         if self._topology.keyed:
@@ -234,15 +269,24 @@ class Worker:
     async def _commit(self) -> None:
         if self._assigned and self._assigned[0] == self._group.rebalances:
             self._snapshotter.note_replies(self._pipeline.delivered)
-            await self._group.commit(self._pipeline.delivered)
+            self._advance_marks()
+            await self._group.commit(self._pipeline.delivered, self._duties.spelled())
+
+    def _advance_marks(self) -> None:
+        if self._topology.follows_items:
+            self._duties.advance(self._pipeline.spoken)
+        for number, shard in self._manager.shards.items():
+            if shard.speaker:
+                shard.speaker.delivered = self._duties.delivered(number)
 
     async def _ask_peers(self) -> None:
-        """Note how far the other workers have replied."""
-        partitions = self._topology.partitions(self._cluster.counts)
-        others = [each for each in partitions if each not in self._pipeline.delivered]
-        if others and self._group.rebalances:
-            committed = await self._offsets.committed(others)
-            self._snapshotter.note_replies(committed | self._pipeline.delivered)
+        """Note how far the other workers have replied and spoken."""
+        partitions, assigned = self._topology.partitions(self._cluster.counts), self._assigned
+        if self._group.rebalances and any(p not in self._pipeline.delivered for p in partitions):
+            commits = await self._offsets.committed(partitions)
+            self._snapshotter.note_replies(commits.cursors | self._pipeline.delivered)
+            if assigned and assigned is self._assigned:
+                self._duties.hear(commits, self._pipeline.delivered)
 
     async def _watch(self) -> None:
         """Notice each way in which a client waits in silence."""
@@ -262,8 +306,7 @@ class Worker:
         """Each wait on the broker has a deadline; together they come to four seconds."""
         self.monitor.is_stopping = True
         self._snapshotter.waits_for_commit = False
-        if self._standby_task:
-            self._standby_task.cancel()
+        self._cancel_assigned_tasks()
         await finish_within(FLUSH_SECONDS, self._flush_and_commit(), self._ask_peers())
         saved = await self._snapshotter.save(list(self._manager.shards.values()))
         for task in self._tasks:
@@ -288,5 +331,5 @@ def load_own_kernels() -> None:
     whole_messages(np.frombuffer(b"", np.uint8), 0, 0)
     config = load_config({"features": {"x": "number"}, "targets": {"y": "class"}})
     batch = Batch.blank(config, 0, QUERY)
-    merge_order(batch, np.empty(0))
+    merge_order(batch, np.empty(0, np.int64), np.empty(0))
     LabelClock().update(batch, np.empty(0), np.empty(0, np.int64))

@@ -45,7 +45,7 @@ class Client:
             "reconnect.backoff.max.ms": 300,
         }
         self._admin = AdminClient(self.settings)
-        self._producer = None
+        self._producers = {}
 
     def producer(self, **settings):
         """Underscores in the names of `settings` stand for dots."""
@@ -68,12 +68,12 @@ class Client:
     def delete(self, topic):
         _finish(self._admin.delete_topics([topic]))
         wait_for(lambda: not self.partitions(topic))
-        self._producer = None
+        self._producers = {}
 
     def grow(self, topic, partitions):
         _finish(self._admin.create_partitions([NewPartitions(topic, partitions)]))
         wait_for(lambda: self.partitions(topic) == partitions)
-        self._producer = None
+        self._producers = {}
 
     def set(self, topic, name, value):
         entry = ConfigEntry(name, str(value), incremental_operation=AlterConfigOpType.SET)
@@ -104,9 +104,11 @@ class Client:
     def partitions(self, topic):
         return len(self._admin.list_topics(topic, timeout=WAIT_SECONDS).topics[topic].partitions)
 
-    def send(self, topic, records, **options):
+    def send(self, topic, records, partitioner="consistent_random", **options):
         """Publish maps as MessagePack, keyed by id; bytes as they are; (key, value) pairs too."""
-        self._producer = producer = self._producer or self.producer()
+        if partitioner not in self._producers:
+            self._producers[partitioner] = self.producer(partitioner=partitioner)
+        producer = self._producers[partitioner]
         errors = []
         for record in records:
             key, value = record if isinstance(record, tuple) else (None, record)

@@ -27,6 +27,7 @@ COMMAND = [sys.executable, "-m", "stream_knn"]
 PATIENCE_SECONDS = 3 * WAIT_SECONDS
 # How often a worker looks for news. Shorter times change only how soon it notices.
 QUICK_TIMERS = {
+    "stream_knn.kafka.group.audit.ROUND_SECONDS": 0.2,
     "stream_knn.kafka.group.member.HEARTBEAT_MS": 50,
     "stream_knn.kafka.group.member.METADATA_MS": 500,
     "stream_knn.kafka.ops.monitor.STATS_SECONDS": 0.1,
@@ -101,12 +102,15 @@ class Service:
         self.client.send(getattr(self.topics, role), records, **options)
 
     def read(self, role="predictions"):
+        return self._reader(role).poll()
+
+    def _reader(self, role):
         if role not in self._readers:
             decode = json.loads if self.config.kafka.format == "json" else msgpack.unpackb
             topic = getattr(self.topics, role)
-            is_plain = role == "predictions" and self.config.kafka.format != "avro"
+            is_plain = role in ("predictions", "alerts") and self.config.kafka.format != "avro"
             self._readers[role] = self.client.reader(topic, decode if is_plain else None)
-        return self._readers[role].poll()
+        return self._readers[role]
 
     def count(self, role="predictions"):
         return len(self.read(role).to_end().messages)
@@ -138,6 +142,15 @@ class Service:
         """The first reply for each id."""
         await self.until(lambda: self.read().first.keys() >= set(ids))
         return [self.read().first[id] for id in ids]
+
+    def is_committed(self):
+        """Whether the group has replied for all that the input topics hold."""
+        for role in ("queries", "samples", "outcomes"):
+            topic = getattr(self.topics, role)
+            size = self._reader(role).size()
+            if self.client.committed(self.name, topic, self.client.partitions(topic)) < size:
+                return False
+        return True
 
     async def ask(self, record, **options):
         id = uuid.uuid4().hex

@@ -25,4 +25,4 @@ async def test_a_coordinator_that_is_loading_is_not_taken_to_have_no_offsets(sta
         finally:
             await starting
             await offsets.stop()
-    assert heard == {partition: Cursor(7)}
+    assert heard.cursors == {partition: Cursor(7)}

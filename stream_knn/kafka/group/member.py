@@ -6,11 +6,11 @@ This consumer fetches nothing. Its committed offsets are the replying cursors.
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from math import inf
 from typing import Final
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, OffsetAndMetadata, TopicPartition
 from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
 
 from stream_knn.kafka.connection import RETRY_SECONDS, Options, finish_within
@@ -51,7 +51,7 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
         )
         self._flush_and_commit, self._prepare = flush, prepare
         self._owned: set[TopicPartition] = set()
-        self._committed: Cursors = {}
+        self._committed: dict[TopicPartition, OffsetAndMetadata] = {}
         self._assigned = asyncio.Event()
         self.rebalances = 0
         self.rebalancing_since: float | None = None
@@ -107,17 +107,14 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
             await self._assigned.wait()
         return self._owned
 
-    async def commit(self, cursors: Cursors) -> None:
-        committed = self._committed
-        moved = {
-            partition: cursor
-            for partition, cursor in cursors.items()
-            if partition in self._owned and committed.get(partition) != cursor
-        }
+    async def commit(self, cursors: Cursors, marks: Mapping[TopicPartition, str]) -> None:
+        committed, owned = self._committed, self._owned & cursors.keys()
+        commits = {each: as_commit(cursors[each], marks.get(each, "")) for each in owned}
+        moved = {each: commit for each, commit in commits.items() if committed.get(each) != commit}
         if not moved:
             return
         try:
-            await self._consumer.commit({each: as_commit(moved[each]) for each in moved})
+            await self._consumer.commit(moved)
         except CommitFailedError, IllegalStateError:
             log.debug("a rebalance overtook a commit; the next owner answers those queries again")
         else:

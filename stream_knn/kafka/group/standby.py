@@ -3,6 +3,9 @@
 A copy that follows the topics loses nothing to their retention, and meets every tombstone. To spare
 memory the copies take turns: one is loaded, caught up and saved, and then the next. In a shared
 folder each shard is locked by its owner, so there is nothing to do.
+
+A copy never passes its shard's mark. If the owner dies, whatever it had not yet said is therefore
+still ahead of the copy, and is said when the copy comes to it.
 """
 
 import asyncio
@@ -14,13 +17,15 @@ from typing import Final
 
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
-from stream_knn.kafka.cursors import Cursor
 from stream_knn.kafka.group.assignor import ShardAssignor
+from stream_knn.kafka.group.duties import committed_marks
 from stream_knn.kafka.health import is_transient
+from stream_knn.kafka.marks import Duty, Mark, covers, offsets_of
+from stream_knn.kafka.offsets import Extent
 from stream_knn.kafka.shards.catalog import CopySummary
 from stream_knn.kafka.shards.manager import ShardManager, apply_step
 from stream_knn.kafka.shards.recovery import Assignment, Recovery
-from stream_knn.kafka.shards.shard import Shard
+from stream_knn.kafka.shards.shard import Shard, StepResult
 from stream_knn.kafka.source.merge import merge_ready
 from stream_knn.kafka.topology import Counts
 from stream_knn.state.directory import SnapshotFiles
@@ -75,6 +80,11 @@ class Standby:
         self, number: int, files: SnapshotFiles, summary: CopySummary, counts: Counts
     ) -> bool:
         extents = await self._recovery.offsets.extents(self._topology.read_by(number, counts))
+        stops = {each.partition: each.end for each in extents}
+        if self._topology.has_marks:
+            commits = await self._recovery.offsets.committed(self._topology.partitions(counts))
+            mark = committed_marks(self._topology, commits, counts)[number]
+            stops = {each: min(end, mark.get(each, 0)) for each, end in stops.items()}
         learned = self._topology.learned_by(number, counts)
         begins = {each.partition: each.begin for each in extents if each.partition in learned}
         if self._assignor.is_superseded(number, summary.lineage.resuming(summary.cursors, begins)):
@@ -84,26 +94,37 @@ class Standby:
                 files.current,
             )
             await self._on_thread(self._catalog.remove, number, files)
-        elif all(summary.cursors.get(e.partition, Cursor(0)).offset == e.end for e in extents):
+        elif _has_reached(offsets_of(summary.cursors), stops, extents):
             return True
         shard = await self._on_thread(self._catalog.restore, number, files)
-        is_current = await self._catch_up(shard, counts)
+        is_current = await self._catch_up(shard, counts, stops)
         await self._on_thread(
             lambda: self._catalog.save(number, files, shard.state(), shard.has_forgotten)
         )
         return is_current
 
-    async def _catch_up(self, shard: Shard, counts: Counts) -> bool:
-        """Apply what the topics hold now. The shard's owner sends the replies."""
-        await self._recovery.resume([shard], counts, Assignment((), {}, {}, self._catalog.replied))
+    async def _catch_up(self, shard: Shard, counts: Counts, stops: Mark) -> bool:
+        """Apply the messages below `stops`. The shard's owner publishes what comes of them."""
+        assignment = Assignment((), {}, {}, self._catalog.replied, {})
+        await self._recovery.resume([shard], counts, assignment)
+        shard.assume(Duty(self._topology.shard_count(counts), {}), {}, StepResult.empty())
+        if shard.speaker:
+            shard.speaker.delivered = stops
         fetcher, deadline = self._recovery.fetcher, time.monotonic() + _TURN_SECONDS
         buffers, busy = fetcher.buffers, False
-        while any(each.cursor.offset < each.first_end for each in buffers):
+        while any(
+            each.cursor.offset < min(each.first_end, stops[each.partition]) for each in buffers
+        ):
             if time.monotonic() > deadline:
                 return False
             await fetcher.poll(wait=not busy)
             await self._recovery.deserializer.refill(buffers)
             if step := merge_ready(buffers):
-                await self._on_thread(apply_step, [shard], step)
+                await self._on_thread(apply_step, [shard], step.below(stops))
             busy = bool(step) and any(each.has_work for each in buffers)
         return True
+
+
+def _has_reached(offsets: Mark, stops: Mark, extents: list[Extent]) -> bool:
+    """An offset past a partition's end belongs to an earlier topic of its name."""
+    return covers(offsets, stops) and all(offsets.get(e.partition, 0) <= e.end for e in extents)

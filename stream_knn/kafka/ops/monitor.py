@@ -5,7 +5,7 @@ import logging
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import chain
@@ -23,6 +23,7 @@ from stream_knn.kafka.health import Health
 from stream_knn.kafka.messages import Failure
 from stream_knn.kafka.shards.manager import ShardManager
 from stream_knn.kafka.shards.shard import Shard, StepResult
+from stream_knn.kafka.sink.serializer import ShardOutput
 from stream_knn.kafka.source.buffer import PartitionSlice
 from stream_knn.kafka.source.deserializer import Deserializer
 from stream_knn.kafka.source.fetcher import Fetcher
@@ -51,7 +52,9 @@ class Monitor:
         self.dead_letters: Counter[str] = Counter()
         self.lost: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
-        self.predictions = self.flagged = 0
+        self.replies = self.flagged = self.unanswered = 0
+        self.spoken: Counter[str] = Counter()
+        """The timers that the broker has acknowledged, and the alerts by their change."""
         self.latencies = [0] * len(LATENCY_BOUNDS)
         self.latency_sum = 0.0
         self.stats: list[Stats] = []
@@ -88,30 +91,41 @@ class Monitor:
     def is_ready(self) -> bool:
         return self.why_unready is None
 
+    @property
+    def predictions(self) -> int:
+        return self.replies + self.spoken["timer"]
+
     def lag(self) -> Counter[str]:
         lag: Counter[str] = Counter()
         for buffer in self.fetcher.buffers:
             lag[buffer.partition.topic] += max(0, buffer.end - buffer.cursor.offset)
         return lag
 
-    def count(self, slices: Sequence[PartitionSlice], result: StepResult) -> list[int]:
-        """Count a step that was applied. Returns its queries' timestamps, for `count_delivery`."""
+    def count(self, slices: Sequence[PartitionSlice], result: StepResult) -> None:
+        """Count a step that was applied."""
         for each in slices:
-            self.messages[each.partition.topic] += len(each.rows or ()) + len(each.failures)
-        for predictions, _ in result.outputs:
-            if np.count_nonzero(predictions.flags):
-                self.flagged += int(predictions.low_support.sum())
-                self.reasons.update(chain.from_iterable(predictions.reasons()))
+            used = len(each.rows or ())
+            if each.rows and self.config.milestones:  # One message may give several rows.
+                used = int(np.count_nonzero(np.diff(each.rows.offsets, append=each.cursor.offset)))
+            self.messages[each.partition.topic] += used + len(each.failures)
+        self.unanswered += len(result.unanswered)
         if result.failures:
             self.dead_letters.update(failure.partition.topic for failure in result.failures)
             self._complain(result.failures[0])
-        return [query.timestamp for _, queries in result.outputs for query in queries]
+
+    def count_predictions(self, output: ShardOutput) -> list[int]:
+        """Returns the timestamps of the messages that they answer, for `count_delivery`."""
+        predictions = output.predictions
+        if np.count_nonzero(predictions.flags):
+            self.flagged += int(predictions.low_support.sum())
+            self.reasons.update(chain.from_iterable(predictions.reasons()))
+        return [query.timestamp for query in output.queries if query is not None]
 
     def count_delivery(self, slices: Sequence[PartitionSlice], asked_at: list[int]) -> None:
         for each in slices:
             if self._backlog and each.cursor.offset >= self._backlog.get(each.partition, 0):
                 self._backlog.pop(each.partition, None)
-        self.predictions += len(asked_at)
+        self.replies += len(asked_at)
         now = time.time()
         # Heavy traffic has many queries to a millisecond, which keeps this loop short.
         for stamp, count in Counter(asked_at).items():
@@ -135,10 +149,11 @@ class Monitor:
         since, answered, was_ready = time.monotonic(), 0, False
         while True:
             shards = list(self.manager.shards.values())
-            self.stats, events = await self.manager.on_engine_thread(_read_stats, shards)
+            names = self.deserializer.category_names
+            self.stats, events = await self.manager.on_engine_thread(_read_stats, shards, names)
             await self._count_early(shards)
             for event in events:
-                _log_drift(event)
+                (_log_drift if event.stage is None else _log_disruption)(event)
             if self.is_ready and not was_ready:
                 was_ready = True
                 log.info("ready")
@@ -173,12 +188,17 @@ class Monitor:
             "window": self.total("size"),
             **{name: self.total(name) for name in ("learned", *joined)},
         }
+        if self.config.watch is not None:
+            alerts = self.spoken.total() - self.spoken["timer"]
+            fields |= {"at_risk": self.total("at_risk"), "alerts": alerts}
         line = " ".join(f"{name}={value}" for name, value in fields.items())
         log.info("%s: %s", self.why_unready or "status", line, extra={"fields": fields})
 
 
-def _read_stats(shards: Sequence[Shard]) -> tuple[list[Stats], list[DriftEvent]]:
-    events = [event for shard in shards for event in shard.engine.take_drift_events()]
+def _read_stats(
+    shards: Sequence[Shard], names: Mapping[float, str]
+) -> tuple[list[Stats], list[DriftEvent]]:
+    events = [event for shard in shards for event in shard.engine.take_drift_events(names)]
     return [shard.engine.stats() for shard in shards], events
 
 
@@ -189,5 +209,17 @@ def _log_drift(event: DriftEvent) -> None:
         event.learned,
         event.horizon,
         f"moved most: {', '.join(event.features)}" if event.features else "only labels changed",
+        extra={"fields": {"drift": msgspec.to_builtins(event)}},
+    )
+
+
+def _log_disruption(event: DriftEvent) -> None:
+    category = "one of its values" if event.category is None else repr(event.category)
+    log.warning(
+        "disruption%s: items leave %s at %.2f of their usual pace%s",
+        "" if event.key is None else f" in {event.key!r}",
+        f"the stage {event.stage!r}" if event.stage else "their first stage",
+        event.pace,
+        f", where {event.features[0]} is {category}" if event.features else "",
         extra={"fields": {"drift": msgspec.to_builtins(event)}},
     )

@@ -13,8 +13,9 @@ from msgspec import structs
 from stream_knn.config import Config
 from stream_knn.errors import ConfigError, UserError
 from stream_knn.kafka.shards.catalog import SnapshotCatalog
+from stream_knn.kafka.shards.item_homes import inherited_homes
 from stream_knn.kafka.shards.lineage import Lineage
-from stream_knn.kafka.shards.shard import Shard, StepResult
+from stream_knn.kafka.shards.shard import Emit, Shard, StepResult
 from stream_knn.kafka.source.merge import Step
 from stream_knn.state.directory import SnapshotFiles, has_shards
 
@@ -46,11 +47,13 @@ class ShardManager:
         self._last_work = future = self._engine_thread.submit(work, *arguments)
         return asyncio.wrap_future(future)
 
-    def apply(self, step: Step, *, is_brief: bool) -> asyncio.Future[StepResult]:
+    def apply(
+        self, step: Step, *, is_brief: bool, emit: Emit | None = None
+    ) -> asyncio.Future[StepResult]:
         """A brief step runs right here if the thread is idle: handing it over would take longer."""
         self.has_changed, shards = True, list(self.shards.values())
         if not is_brief or self._last_work is None or not self._last_work.done():
-            return self.on_engine_thread(apply_step, shards, step)
+            return self.on_engine_thread(apply_step, shards, step, emit)
         applied: asyncio.Future[StepResult] = asyncio.Future()
         applied.set_result(apply_step(shards, step))
         return applied
@@ -97,7 +100,9 @@ class ShardManager:
     def _spread(self, seed: SnapshotFiles, count: int) -> None:
         if (tree := seed.load()) is None:
             raise ConfigError(f"{seed.current} is damaged; replay again, or remove it")
-        stats = self.catalog.build(None, seed, tree).engine.stats()
+        engine = self.catalog.build(None, seed, tree).engine
+        stats = engine.stats()
+        tree["speaker"] = {"homes": inherited_homes(engine.state(), count)}
         tree["lineage"] = structs.asdict(Lineage(inherited=stats.learned + stats.waiting))
         shards = [self.catalog.files(number) for number in range(count)]
         if any("cursors" in (files.load() or ()) for files in shards):
@@ -122,8 +127,9 @@ async def _try_to_lock(files: Sequence[SnapshotFiles], seconds: float) -> None:
         await asyncio.sleep(_LOCK_RETRY_SECONDS)
 
 
-def apply_step(shards: Sequence[Shard], step: Step) -> StepResult:
-    result = StepResult([], [failure for each in step.slices for failure in each.failures])
+def apply_step(shards: Sequence[Shard], step: Step, emit: Emit | None = None) -> StepResult:
+    """`emit` gets the predictions and alerts as they come, and the result then has none."""
+    result = StepResult([], [], [failure for each in step.slices for failure in each.failures], [])
     for shard in shards:
-        shard.apply(step, result)
+        shard.apply(step, result, emit or result.add)
     return result

@@ -18,6 +18,7 @@ from stream_knn.batch import QUERY
 from stream_knn.errors import UserError
 from stream_knn.event_time import event_times
 from stream_knn.kafka.cursors import NEVER, Cursor, Cursors, ReplyingCursors
+from stream_knn.kafka.marks import Mark
 from stream_knn.kafka.offsets import Extent, Offsets
 from stream_knn.kafka.shards.shard import Shard
 from stream_knn.kafka.source.buffer import PartitionBuffer
@@ -43,6 +44,8 @@ class Assignment(NamedTuple):
     delivered: Cursors
     """How far this worker has replied, which may be past what it has committed."""
     saved: ReplyingCursors
+    marks: dict[int, Mark]
+    """Those of its queries partitions. `resume` corrects them where a topic was recreated."""
 
 
 @dataclass
@@ -78,6 +81,11 @@ class Recovery:
             readers = [shard for shard in shards if partition in reading[shard]]
             reply_from = await self._reconcile(extent, readers, assignment)
             cursors = [reply_from, *(shard.cursors[partition] for shard in readers)]
+            if topology.shares_events:  # A shard may have applied updates that it has not answered.
+                marks = [mark[partition] for mark in assignment.marks.values() if partition in mark]
+                cursors += [
+                    Cursor(max(extent.begin, at), None, reply_from.topic_epoch) for at in marks
+                ]
             start = min(cursors, key=lambda each: each.offset)
             contents = topology.contents(partition.topic)
             buffers.append(
@@ -141,6 +149,9 @@ class Recovery:
                 "back. What was not read is lost; reading it again from the beginning",
                 _name(extent),
             )
+        for number, mark in assignment.marks.items():
+            if void or mark.get(partition, 0) > extent.high_watermark:
+                assignment.marks[number] = {**mark, partition: 0}
         replied = [committed.offset] if committed and not is_past_end else []
         replied += [delivered.offset] if delivered and delivered not in void else []
         if owned and not replied and not void:
@@ -166,6 +177,8 @@ class Recovery:
             if shard.cursors.get(partition) in void:
                 inherited = shard.lineage.inherited + shard.cursors.pop(partition).offset * learns
                 shard.lineage = structs.replace(shard.lineage, inherited=inherited)
+                if shard.speaker:
+                    shard.speaker.restart(partition)
             if learns:
                 shard.lineage = shard.lineage.resuming(shard.cursors, {partition: begin})
             # Queries that are not held matter only to rebuild a shard just as it was.

@@ -1,7 +1,7 @@
 """The partition of a key, as Kafka's Java client chooses it, for many keys at once."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Final
 
 import numpy as np
@@ -24,6 +24,10 @@ def partitions_of(keys: Sequence[bytes | None], count: int) -> Array:
     if None in keys:
         hashes[[key is None for key in keys]] = random.randrange(count)
     return hashes
+
+
+def partitions_of_texts(keys: Iterable[str], count: int) -> Array:
+    return partitions_of(list(map(str.encode, keys)), count)
 
 
 @kernel

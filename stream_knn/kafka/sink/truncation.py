@@ -86,11 +86,15 @@ def _addresses(message: Message, id: str, room: int) -> Iterator[tuple[bytes | N
     yield b"", [notice]
 
 
+def _has_classes(name: str, part: object) -> bool:
+    return name in _CLASS_SHARES and isinstance(part, dict)
+
+
 def _rank_classes(prediction: Reply) -> None:
     """Put the answer first, which a threshold may have chosen, and then the likeliest classes."""
     for estimate in prediction["targets"].values():
-        for name in _CLASS_SHARES:
-            if isinstance(shares := estimate.get(name), dict):
+        for name, shares in estimate.items():
+            if _has_classes(name, shares):
                 answer = [estimate["value"]] if estimate["value"] in shares else []
                 ranked = sorted(shares.items(), key=itemgetter(1), reverse=True)
                 estimate[name] = {each: shares[each] for each in answer} | dict(ranked)
@@ -113,7 +117,7 @@ def _cut_prediction(prediction: Reply, cut: tuple[int, int]) -> Reply:
     return prediction | {
         "targets": {
             target: {
-                name: dict(islice(part.items(), classes)) if isinstance(part, dict) else part
+                name: dict(islice(part.items(), classes)) if _has_classes(name, part) else part
                 for name, part in estimate.items()
             }
             for target, estimate in prediction["targets"].items()

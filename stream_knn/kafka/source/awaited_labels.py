@@ -1,4 +1,4 @@
-"""Tracks the labels that the engine has not had yet, so that it takes none of them for late."""
+"""Tracks labels and cancels on their way to the engine, so that it takes no such item for late."""
 
 from collections.abc import Sequence
 from typing import Final, NamedTuple
@@ -6,13 +6,14 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from stream_knn.arrays import Array
-from stream_knn.batch import OUTCOME, SAMPLE, Batch
+from stream_knn.batch import CANCEL, OUTCOME, SAMPLE, Batch
 from stream_knn.engine.clock import CLOCK_MEMORY, Clock, advance_all
+from stream_knn.event_time import event_times
 from stream_knn.jit.hashmap import hash_ids
 
 
 class AwaitedLabels(NamedTuple):
-    """The labels of one partition that are decoded and not applied. The arrays never change."""
+    """One partition's labels and cancels that are decoded and not applied. They never change."""
 
     offsets: Array
     ids: Array
@@ -20,10 +21,13 @@ class AwaitedLabels(NamedTuple):
     times: Array
 
     @staticmethod
-    def among(batch: Batch, offsets: Array, labels: Array) -> AwaitedLabels:
-        """`labels` are the rows that `label_rows` found."""
-        ids = np.fromiter(hash_ids(batch.ids[labels]), np.uint64, len(labels))
-        return AwaitedLabels(offsets[labels], ids.view(np.int64), batch.label_time[labels])
+    def among(batch: Batch, offsets: Array) -> AwaitedLabels | None:
+        times = np.where(batch.roles == CANCEL, event_times(batch), batch.label_time)
+        closes = (batch.roles >= SAMPLE) & (batch.roles <= CANCEL)
+        if not len(rows := np.flatnonzero(closes & ~np.isnan(times))):
+            return None
+        ids = np.fromiter(hash_ids(batch.ids[rows]), np.uint64, len(rows))
+        return AwaitedLabels(offsets[rows], ids.view(np.int64), times[rows])
 
     @staticmethod
     def concatenate(parts: Sequence[AwaitedLabels]) -> AwaitedLabels:

@@ -14,7 +14,7 @@ import numpy as np
 from aiokafka import TopicPartition
 
 from stream_knn.arrays import Array
-from stream_knn.batch import ASK, Batch
+from stream_knn.batch import ASK, HOLD, Batch
 from stream_knn.kafka.cursors import Cursor
 from stream_knn.kafka.messages import Failure
 from stream_knn.kafka.source.awaited_labels import AwaitedLabels, LabelClock, label_rows
@@ -34,7 +34,7 @@ _BURST_SECONDS: Final = 60.0
 
 @dataclass(slots=True)
 class DecodedRecords:
-    """Usable messages, one a row."""
+    """Usable messages, as rows. A message that has milestones gives several."""
 
     batch: Batch
     records: Array
@@ -55,8 +55,9 @@ class DecodedRecords:
         return DecodedRecords(self.batch.take(at), *(column[at] for column in self._columns()))
 
     def failure(self, partition: TopicPartition, row: int, cause: str) -> Failure:
-        batch = self.batch
-        return Failure(partition, self.records[row], cause, batch.ids[row], batch.roles[row] <= ASK)
+        role = self.batch.roles[row]
+        is_query = bool(role <= ASK and role != HOLD)
+        return Failure(partition, self.records[row], cause, self.batch.ids[row], is_query)
 
     @staticmethod
     def concatenate(parts: Sequence[DecodedRecords]) -> DecodedRecords:
@@ -102,7 +103,7 @@ class PartitionBuffer:
     rows: DecodedRecords | None = None
     failures: list[Failure] = field(default_factory=list)
     awaited: AwaitedLabels | None = None
-    """The labels among `rows`, if the config has a deadline target."""
+    """The labels and cancels among `rows`, if the config has a deadline target."""
     first_end: int = field(init=False)
     fetched_to: int = field(init=False)
     read_ahead: ReadAhead = field(init=False)
@@ -166,16 +167,19 @@ class PartitionBuffer:
         """Add the rows of the next chunk, which may change the places of those before."""
         if not len(rows):
             return
-        if self.contents.labels and len(labels := label_rows(rows.batch)):
+        contents = self.contents
+        if contents.labels and len(labels := label_rows(rows.batch)):
             gain = self._label_clock.update(rows.batch, rows.timestamps, labels)
-            if self.contents.deadline_labels:
-                if len(labels) >= _BURST_LABELS and gain > _BURST_SECONDS:
-                    self.burst_at = self.grew_at
-                new = AwaitedLabels.among(rows.batch, rows.offsets, labels)
-                self.awaited = new.concatenate([self.awaited, new]) if self.awaited else new
+            if contents.deadline_labels and len(labels) >= _BURST_LABELS and gain > _BURST_SECONDS:
+                self.burst_at = self.grew_at
+        looks_ahead = contents.deadline_labels or contents.deadline_cancels
+        if looks_ahead and (new := AwaitedLabels.among(rows.batch, rows.offsets)):
+            self.awaited = new.concatenate([self.awaited, new]) if self.awaited else new
         self.rows = rows = rows.concatenate([self.rows, rows]) if self.rows else rows
-        rows.order, final_count, timed_count = merge_order(rows.batch, rows.timestamps)
-        lookahead = LOOKAHEAD if self.contents.deadline_labels else 0
+        rows.order, final_count, timed_count = merge_order(
+            rows.batch, rows.offsets, rows.timestamps
+        )
+        lookahead = LOOKAHEAD if looks_ahead else 0
         self._unready_count = max(len(rows) - final_count, lookahead)
         self._untimed_count = len(rows) - timed_count
 
@@ -211,7 +215,7 @@ class PartitionBuffer:
             offset = max(self.cursor.offset, self.read_ahead.unpacked_to)
         else:  # Transaction markers and compaction leave offsets that hold no message.
             offset = self.fetched_to
-        if offset == self.cursor.offset and taken is None:  # One tombstone may give two rows.
+        if offset == self.cursor.offset and taken is None:  # One message may give several rows.
             return None
         self.cursor = Cursor(offset, fingerprint, self.cursor.topic_epoch)
         self.read_ahead.release(offset)

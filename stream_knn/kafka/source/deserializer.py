@@ -21,6 +21,7 @@ class Deserializer:
     def __init__(self, config: Config, health: Health) -> None:
         self._health = health
         self._reader, self._roles = MessageReader(config), Topology(config).roles
+        self.category_names = self._reader.category_names
         self.key_registry: KeyRegistry | None = None
         self.skipped = 0
 
@@ -65,9 +66,10 @@ class Deserializer:
         rows = DecodedRecords(decoded.batch, kept, _offsets(records, at), timestamps[at], order)
         registry, number = self.key_registry, partition.partition
         if registry and (wrong := await registry.mispartitioned_rows(rows.batch, number)):
-            failures += [rows.failure(partition, row, cause) for row, cause in wrong.items()]
+            last_rows = {rows.offsets[row]: row for row in wrong}  # one for each message
+            failures += [rows.failure(partition, row, wrong[row]) for row in last_rows.values()]
             failures.sort(key=lambda failure: failure.record.offset)
-            rows = rows.take(np.delete(np.arange(len(rows)), list(wrong)))
+            rows = rows.take(np.flatnonzero(~np.isin(rows.offsets, list(last_rows))))
         buffer.failures += [each for each in failures if each.record.offset >= buffer.reply_from]
         buffer.append(rows)
 

@@ -21,11 +21,12 @@ from typing import Final, NamedTuple
 import numpy as np
 from aiokafka import AIOKafkaConsumer
 
-from stream_knn.batch import SAMPLE, Batch
+from stream_knn.batch import ASK, SAMPLE, UPDATE, Batch
 from stream_knn.config import Config
 from stream_knn.kafka.connection import RETRY_SECONDS, Options
 from stream_knn.kafka.messages import Message
 from stream_knn.kafka.sink.producer import Producer
+from stream_knn.records.batch_ops import is_blank
 
 # Two rival claims must both be within reach, though whole batches of others lie between them.
 MIN_SPAN: Final = 20_000
@@ -120,8 +121,12 @@ class KeyRegistry:
     async def mispartitioned_rows(self, batch: Batch, partition: int) -> dict[int, str]:
         """Claim the keys that need it. Returns the rows that belong elsewhere, with the cause."""
         assert batch.keys is not None
-        keyed = np.flatnonzero(batch.roles <= SAMPLE)
-        kept = keyed if self._queries_wait else np.flatnonzero(batch.roles == SAMPLE)
+        is_query, is_sample = batch.roles < UPDATE, batch.roles == SAMPLE
+        # An update goes by its id, and so does an ask that has no key.
+        keyed = np.flatnonzero(
+            is_query | is_sample | ((batch.roles == ASK) & ~is_blank(batch.keys))
+        )
+        kept = np.flatnonzero(is_sample | (is_query & self._queries_wait))
         digests = {key: digest_of(key.encode()) for key in set(batch.keys[keyed].tolist())}
         homes = {digest: self.claims.home_of(digest) for digest in digests.values()}
         wanted = {

@@ -15,8 +15,10 @@ from typing import Final, NamedTuple
 import numpy as np
 from aiokafka import TopicPartition
 
-from stream_knn.batch import ASK, HOLD, OUTCOME, QUERY, Transit
+from stream_knn.arrays import Array
+from stream_knn.batch import ASK, DRY_QUERY, HOLD, OUTCOME, QUERY, Transit
 from stream_knn.kafka.cursors import Cursors
+from stream_knn.kafka.marks import Mark
 from stream_knn.kafka.source.awaited_labels import AwaitedLabels
 from stream_knn.kafka.source.buffer import DecodedRecords, PartitionBuffer, PartitionSlice
 from stream_knn.kafka.source.merge_order import LAST_PLACE
@@ -37,13 +39,24 @@ class Step(NamedTuple):
     awaited: list[AwaitedLabels]
 
     def select(self, shard: int | None, learned: Cursors) -> Parts:
-        """Each partition's rows for a shard with these learning cursors."""
+        """Each partition's rows for a shard with these learning cursors, if it follows no items."""
         selected = {
             each.partition: _apply_cursors(each, shard, learned[each.partition].offset)
             for each in self.slices
             if each.partition in learned
         }
         return {partition: rows for partition, rows in selected.items() if rows}
+
+    def below(self, stops: Mark) -> Step:
+        """The step without the messages from these offsets on."""
+        slices = []
+        for each in self.slices:
+            stop, rows = stops[each.partition], each.rows
+            if each.cursor.offset > stop or (rows and rows.offsets[-1] >= stop):
+                rows = rows and rows.take(slice(rows.offsets.searchsorted(stop)))
+                each = each._replace(rows=rows or None, cursor=each.cursor._replace(offset=stop))
+            slices.append(each)
+        return self._replace(slices=slices)
 
     def merge(self, parts: Parts) -> tuple[DecodedRecords, Transit]:
         """Put selected rows in order. Also returns what the engine must know besides."""
@@ -107,20 +120,30 @@ def _within_step_bytes(buffers: Sequence[PartitionBuffer], counts: list[int]) ->
     return list(map(int, np.bincount(origins[:kept], minlength=len(counts))))
 
 
+def fit_queries(roles: Array, is_new: Array, needs_reply: Array) -> tuple[Array, Array]:
+    """Returns the roles for the engine, and bool [n]: the rows that it is to get.
+
+    A query that is new to the engine but needs no reply is held. One that the engine has seen but
+    that still needs a reply is a dry query, which changes no state.
+    """
+    is_answered, is_query = (roles <= ASK) & (roles != HOLD), roles == QUERY
+    keep = (is_new & (roles != ASK)) | (is_answered & needs_reply)
+    roles = roles.copy()
+    roles[is_query & ~needs_reply] = HOLD
+    roles[is_query & ~is_new] = DRY_QUERY
+    return roles, keep
+
+
 def _apply_cursors(part: PartitionSlice, shard: int | None, start: int) -> DecodedRecords | None:
     """Drop the rows below the learning offset `start`, and give each query its role.
 
-    A query that is new to the engine but needs no reply is held. One that the engine has seen but
-    that still needs a reply is asked, which changes no state. Of another shard's partition, only
-    outcomes and forgets apply, since they name no key.
+    Of another shard's partition, only outcomes and forgets apply, since they name no key.
     """
     rows, is_own = part.rows, shard in (None, part.partition.partition)
     if rows is None or (is_own and rows.offsets[0] >= max(start, part.reply_from)):
         return rows
     is_new, needs_reply = rows.offsets >= start, rows.offsets >= part.reply_from
-    roles, is_query = rows.batch.roles.copy(), rows.batch.roles == QUERY
-    keep = is_new | (is_query & needs_reply) if is_own else is_new & (roles >= OUTCOME)
-    roles[is_query & ~needs_reply] = HOLD
-    roles[is_query & ~is_new] = ASK
+    roles, keep = fit_queries(rows.batch.roles, is_new, needs_reply)
+    keep &= is_own | (roles >= OUTCOME)
     rows = replace(rows, batch=replace(rows.batch, roles=roles))
     return rows if keep.all() else rows.take(np.flatnonzero(keep))

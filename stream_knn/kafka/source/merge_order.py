@@ -10,7 +10,8 @@ rows that have a time show whether it is:
   that is stamped in the past does not pull forward those before it.
 
 A tombstone has only its Kafka timestamp, which in a backfill is far ahead of the events. It comes
-no later than the next row that has a time.
+no later than the next row that has a time. Nor do a message's milestones count: they are old news
+in a change stream, so the message's last row places all of its rows.
 """
 
 import sys
@@ -31,13 +32,14 @@ FIRST_PLACE: Final = int(_EARLIEST * PLACES_A_SECOND)
 LAST_PLACE: Final = sys.maxsize
 
 
-def merge_order(batch: Batch, timestamps: Array) -> tuple[Array, int, int]:
+def merge_order(batch: Batch, offsets: Array, timestamps: Array) -> tuple[Array, int, int]:
     """Returns the places, int64 [n] that never decrease, and two counts of leading rows.
 
     The first counts the rows whose places no later message can change. The second counts the rows
     up to the last one that has a time.
     """
     times, order = event_times(batch), np.empty(len(batch), np.int64)
+    times[:-1][offsets[:-1] == offsets[1:]] = np.nan
     return order, *_fill_order(times, timestamps, batch.roles, np.empty(WITNESSES), order)
 
 

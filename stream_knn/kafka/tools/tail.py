@@ -1,4 +1,4 @@
-"""Reads the predictions topic."""
+"""Reads the predictions topic, or the alerts."""
 
 import logging
 from collections.abc import AsyncGenerator
@@ -21,8 +21,10 @@ POLL_MS: Final = 1000
 _LOST_POLLS: Final = 30  # a broker's restart may take this long
 
 
-async def copy_predictions(config: Config, out: BinaryIO, from_start: bool, follow: bool) -> None:
-    """Write predictions as JSON Lines."""
+async def copy_topic(
+    config: Config, topic: str, out: BinaryIO, from_start: bool, follow: bool
+) -> None:
+    """Write the predictions or the alerts as JSON Lines."""
     decode, health = decoder(config), Health(config)
 
     def as_lines(records: list[ConsumerRecord]) -> bytes:
@@ -35,17 +37,21 @@ async def copy_predictions(config: Config, out: BinaryIO, from_start: bool, foll
                 log.warning("skipping %s, which is not %s", origin, config.kafka.format)
         return b"".join(lines)
 
-    async with aclosing(read_predictions(config, from_start, follow)) as stream:
+    async with aclosing(read_topic(config, topic, from_start, follow)) as stream:
         async for records in stream:
             out.write(await health.run_codec(partial(as_lines, records)))
             out.flush()
 
 
-async def read_predictions(
-    config: Config, from_start: bool = True, follow: bool = True
+def read_predictions(config: Config) -> AsyncGenerator[list[ConsumerRecord]]:
+    return read_topic(config, config.kafka.topics.predictions)
+
+
+async def read_topic(
+    config: Config, topic: str, from_start: bool = True, follow: bool = True
 ) -> AsyncGenerator[list[ConsumerRecord]]:
     """Yield messages as they come. Without `follow`, end at what was the end at the start."""
-    topic, options = config.kafka.topics.predictions, client_options(config.kafka)
+    options = client_options(config.kafka)
     cluster = Cluster(options, [topic])
     consumer = AIOKafkaConsumer(
         topic,
