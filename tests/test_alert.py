@@ -1,6 +1,7 @@
 """Alerts and times, as users see them."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.resources import files
 
@@ -37,7 +38,7 @@ def test_an_alert_has_its_fields_in_order_and_null_for_what_is_unknown():
         ("eta", {f"p{p}": f"2025-03-04T{h}:00:00Z" for p, h in ((10, 14), (50, 15), (90, 16))}),
     ]
     assert second == dict.fromkeys(first) | {"id": "b", "change": "closed", "revision": 3}
-    assert "status" not in two_alerts().to_list()[1].to_dict()
+    assert "status" not in replace(two_alerts(), statuses=None).to_list()[1].to_dict()
     assert Alerts.none().to_list() == []
 
 

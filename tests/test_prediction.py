@@ -58,7 +58,7 @@ def test_a_prediction_says_which_moment_it_speaks_for():
     config = configure({"x": "number"}, {"late": "deadline", "y": "class"})
     predictions = Engine(config).process(queries(config, np.zeros((2, 1))))
     predictions.moments[:] = [(np.nan, BY_QUERY, 0), (86400.5, BY_TIMER, 3)]
-    predictions.statuses[:] = None, "shipped"
+    predictions.statuses = np.array([None, "shipped"])
     predictions.targets["late"].timings[:] = [(np.nan,) * 4, (60, 0, 1, 1e20)]
     first, second = (each.to_dict() for each in predictions.to_list())
     assert list(second.items())[1:6] == [

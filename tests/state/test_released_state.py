@@ -116,6 +116,22 @@ def test_released_state_opens_and_answers_as_it_did(version, scene, tmp_path):
     np.testing.assert_allclose(figures, before, rtol=1e-6)
 
 
+def test_an_order_that_was_overdue_in_a_released_state_is_open_again(tmp_path):
+    """Every tenth of its 400 orders was never delivered. It has no spells."""
+    saved = gzip.decompress((FIXTURES / "v4-overdue.snapshot.gz").read_bytes())
+    (tmp_path / "snapshot").write_bytes(saved)
+    model = Model.load(tmp_path / "snapshot")
+    stats, now = model.stats(), START + 60 * 400
+    assert stats.past_due == stats.overdue > 25
+    overdue, waiting = (
+        model.ask({"id": id, "time": now}).targets["late"] for id in ("o50", "o399")
+    )
+    assert overdue.probabilities["1"] == 1 and overdue.eta.p10 > "2023-11-15T04:53:20Z"
+    assert waiting.probabilities["1"] < 0.4 and waiting.eta.p50 < waiting.due_time
+    model.learn_one(outcome(50) | {"label_time": now})
+    assert (model.stats().past_due, model.stats().learned) == (stats.past_due - 1, stats.learned)
+
+
 def test_a_model_that_was_saved_as_nan_is_learned_again_from_its_window(tmp_path):
     """Its labels were a hundred zeros with 1e-200 among them, and then `x` itself."""
     saved = gzip.decompress((FIXTURES / "v2-spoiled.snapshot.gz").read_bytes())

@@ -114,8 +114,9 @@ def _next_tick(join: JoinState, queries: JoinBuffer, row: int) -> float:
         item.missed | open_deadlines(join, queries, row),
     )
     step = _step(rules, entry.time, due)
-    pause = _BACK_OFF * (item.open_at - due) if item.open_at > due else 0.0
+    pause = _BACK_OFF * max(item.open_at - due, step) if item.open_at >= due else 0.0
     tick = entry.time + step * (_ticks_by(entry.time, step, item.open_at + pause) + 1)
+    tick = due if abs(tick - due) < _ROUNDING else tick
     return tick if tick == tick and (is_live or due != due) else np.inf
 
 

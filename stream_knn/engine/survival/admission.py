@@ -205,6 +205,13 @@ def admit_spells(
             return EMPTIED, at + 1, count
         if action == IS_FORGOTTEN and plan.is_dropped and status.has_rare_values:
             status.next_refit = status.next_review = status.changes
-        if status.changes >= status.next_review or event.label_clock > status.next_expiry:
+        is_time = (
+            status.changes >= status.early_review and event.label_clock > status.early_review_at
+        )
+        if (
+            is_time
+            or status.changes >= status.next_review
+            or event.label_clock > status.next_expiry
+        ):
             return REVIEW, at + 1, count
     return ROUND_OVER, stop, count

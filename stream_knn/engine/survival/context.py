@@ -19,7 +19,7 @@ from stream_knn.jit.basics import NONE
 _ADAPTIVE_SPELLS: Final = 8192  # the newest, which the adaptive model draws on
 _MAX_SPELLS: Final = 2**16 - 1  # so that a list takes two bytes a neighbor
 _ADAPTIVE_LIST: Final = 48  # neighbors in each of two lists
-_TEXTBOOK_SPARE: Final = 3  # beyond k, since an item's own spells may be among them
+_TEXTBOOK_SPARE: Final = 1.5, 3  # times k, and more, since some will not count
 _NEEDED: Final = 10
 # A round has at most this many events, and fewer where their lists would hold this many entries.
 _MAX_PLANS: Final = 1024
@@ -32,7 +32,8 @@ class SurvivalContext:
         self.config, self.engine, self.encoding = config, engine, spell_encoding(config)
         self.sources = point_sources(engine.encoding, self.encoding)
         self.size = min(config.window.size, _ADAPTIVE_SPELLS if model.adaptive else _MAX_SPELLS)
-        length = _ADAPTIVE_LIST if model.adaptive else model.listed + _TEXTBOOK_SPARE
+        times, more = _TEXTBOOK_SPARE
+        length = _ADAPTIVE_LIST if model.adaptive else int(times * model.listed) + more
         plans = max(8, min(_MAX_PLANS, _MAX_ENTRIES // (length + config.width)))
         self.searches = SearchBatch.allocate(self.encoding, 2 * plans, (WHOLE_WINDOW,), length)
 

@@ -20,6 +20,7 @@ from stream_knn.engine.survival.admission import admit_spells, index_spells
 from stream_knn.engine.survival.answers import TimedStats
 from stream_knn.engine.survival.context import SurvivalContext
 from stream_knn.engine.survival.forecast import forecast_items
+from stream_knn.engine.survival.sampling import MOSTLY, mature_count, share_to_keep
 from stream_knn.engine.survival.spells import (
     PROMISE,
     STAGE,
@@ -45,19 +46,12 @@ from stream_knn.structs import assign
 
 # The changes between two reviews, and between two refits: a share of the window, within bounds.
 _REVIEW_GAP: Final = 1 / 32, 8, 256
+# On a slow stream these will do instead: so many changes, and this share of the longest period.
+_SLOW_STREAM_GAP: Final = 32, 0.25
 _REFIT_GAP: Final = 1 / 2, 8, 3072
 _EXPIRY_STEPS: Final = 4  # expired spells are erased this often in each `max_age`
 _SCALE_ROWS: Final = 1024
 _FEW_SPELLS: Final = 256  # with fewer, forgetting one is followed by a refit
-# Open items may fill this share of the window, so that it spans about eight usual waits. A small
-# window lets them have up to half, but no more than so many spells.
-_OPEN_SHARE: Final = 1 / 4
-_LEAST_ROOM: Final = 1 / 32
-_OPEN_ANYWAY: Final = 1024
-# Spells are mature as far as the last run of this many of which this share has closed.
-_MATURE_RUN: Final = 64
-_MATURE_SHARE: Final = 0.9
-_YOUNG_SHARE: Final = 0.08  # of the spells count as newer in any case
 _STAGE_DISTANCE: Final = 30.0  # between two stages, in typical distances
 
 
@@ -143,24 +137,26 @@ class SurvivalModel:
             self._refit(now)
         spells = window.spells[window.span]
         is_open = (spells["closed"] == np.inf) & (spells["is_gone"] == 0)
-        status["mature"] = window.lo + min(
-            _mature_count(is_open), int(len(is_open) * (1 - _YOUNG_SHARE))
+        # Overdue items are left out of these counts, since some may never end.
+        is_awaited = is_open & ~(spells["due"] < now)
+        config = self._context.config
+        status["mature"] = window.lo + (
+            mature_count(is_open, MOSTLY)
+            if config.model.adaptive or not config.deadlines
+            else mature_count(is_awaited, 1.0)
         )
-        status["kept_share"] = self._share_to_keep(spells[is_open], now)
-        if self._context.config.model.adaptive:
+        status["kept_share"] = share_to_keep(
+            self._context.size, int(is_open.sum()), spells["stands_for"][is_awaited].sum()
+        )
+        if config.model.adaptive:
             self._look_for_disruptions(now)
+            status["early_review"] = changes + _SLOW_STREAM_GAP[0]
+            status["early_review_at"] = clock + (
+                _SLOW_STREAM_GAP[1] * self.stages.rows["period"].max() or np.inf
+            )
         if window.hi >= status["next_index_refresh"].item():
             status["next_index_refresh"] = window.hi + REFRESH_EVERY
             self._refresh_index()
-
-    def _share_to_keep(self, open_spells: Any, now: float) -> float:
-        """Overdue items are left out of the count, since some may never end."""
-        size = self._context.size
-        allowed = max(_OPEN_SHARE * size, min(size / 2, _OPEN_ANYWAY))
-        count = open_spells["stands_for"][~(open_spells["due"] < now)].sum()
-        # However fast their number grows, they must not push out the oldest before those can end.
-        room = np.clip(2 * (1 - len(open_spells) / size), _LEAST_ROOM, 1)
-        return float(room * allowed / max(count, allowed))
 
     def _expire(self, clock: float) -> None:
         """Erase the spells that are too old, which answers have already been passing over."""
@@ -344,13 +340,3 @@ class SurvivalModel:
         self.window.restore(window)
         self._index_ids()
         self._review(headers["label_clock"].max(initial=-np.inf))
-
-
-def _mature_count(is_open: Array) -> int:
-    """How many of the oldest spells are mature. While none are, the best run's end stands in."""
-    run = min(_MATURE_RUN, len(is_open))
-    totals = np.concatenate([[0], is_open.cumsum()])
-    still_open = totals[run:] - totals[: len(totals) - run]
-    if len(mature := np.flatnonzero(still_open <= (1 - _MATURE_SHARE) * run)):
-        return run + int(mature[-1])
-    return run + int(still_open.argmin())

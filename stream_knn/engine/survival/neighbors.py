@@ -14,18 +14,20 @@ from stream_knn.arrays import Array
 from stream_knn.engine.survival.admission import Plan, list_range
 from stream_knn.engine.survival.kaplan_meier import Observation
 from stream_knn.engine.survival.spells import Spell
-from stream_knn.engine.survival.stages.table import Stages, covers
+from stream_knn.engine.survival.stages.table import GOING_ON, Stages, covers
 from stream_knn.features.distance import DistanceParams, distance
 from stream_knn.index.topk import insert_neighbor
 from stream_knn.jit.basics import NONE, fill
 from stream_knn.jit.compile import helper, inline, spliced
+from stream_knn.jit.simd import prefetch
 from stream_knn.structs import Struct, Structs
 from stream_knn.window import WindowColumns
 
 # The adaptive model halves a neighbor's weight at this rank, and nearly does at this age in spells.
 _HALVING_RANK: Final = 20.0
 _FADING_AGE: Final = 256.0
-# It draws a list again once it has lost half, from so many of the newest spells that will do.
+# It draws a list again once it has lost half of those that say something,
+# from so many of the newest spells that will do.
 _MAX_MEASURED: Final = 128
 # Neighbors from other stages count for this much in all, beside 1 for each of the item's own stage.
 _BORROWED: Final = 3.0
@@ -175,6 +177,8 @@ def _gather(
     """Observe the usable neighbors, nearest first. `bounds` are the window's `base` and `lo`."""
     count = subject.telling = 0
     for back in neighbors:
+        prefetch(spells, subject.listed_at - np.int64(back) - bounds[0])
+    for back in neighbors:
         seq = subject.listed_at - np.int64(back)
         if back and seq >= bounds[1] and _observe(subject, spells[seq - bounds[0]], seen[count]):
             rows[count] = seq - bounds[0]
@@ -201,12 +205,13 @@ def find_neighbors(
     nearest = work.neighbors[: half if rules.k else 2 * half]
     _gather(population.spells, bounds, subject, nearest, work.seen, work.rows)
     is_new = plan.search != NONE and not subject.elapsed
-    is_thin = subject.count < rules.k <= usable if rules.k else subject.count < usable // 2
-    if not is_new and (is_thin or usable == NONE):
+    is_thin = subject.count < rules.k <= usable if rules.k else subject.telling < usable // 2
+    if (is_thin and (rules.k or not is_new)) or usable == NONE:
         _draw_again(population, work, plan, not rules.k)
         _gather(population.spells, bounds, subject, nearest, work.seen, work.rows)
         is_new = True
-    usable = subject.count if is_new else usable
+    if is_new:
+        usable = subject.count if rules.k else subject.telling
     if rules.k:
         _take_nearest(subject, work.seen, rules.k)
         if subject.count and not subject.telling:
@@ -249,7 +254,7 @@ def allow_for_disruptions(population: Population, work: CurveScratch) -> None:
     for each in stages.disruptions:
         other = stages.rows[each.slot]
         if not covers(each, work.point):
-            for at in range(0 if each.is_habit else count):
+            for at in range(count if each.state == GOING_ON else 0):
                 if covers(each, population.samples.scalars[work.rows[at]]):
                     work.seen[at].weight *= _OVERLOOKED
         elif each.stage == own.code:
@@ -257,6 +262,7 @@ def allow_for_disruptions(population: Population, work: CurveScratch) -> None:
         elif other.usual_stay + other.usual_rest < own.usual_stay + own.usual_rest:
             delay += each.delay * min(1.0, other.spells / own.spells)
     for at in range(count if delay else 0):
-        added = -delay * math.log(1 - (0.5 + at * _GOLDEN_FRACTION) % 1)
-        work.seen[at].time += added
-        work.seen[at].since += added
+        if work.seen[at].has_ended:  # Those that are still open may be in the disruption already.
+            added = -delay * math.log(1 - (0.5 + at * _GOLDEN_FRACTION) % 1)
+            work.seen[at].time += added
+            work.seen[at].since += added

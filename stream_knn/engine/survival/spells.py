@@ -16,7 +16,7 @@ from stream_knn.engine.item_events import ItemEvent
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import helper
-from stream_knn.structs import Struct, Structs, assign
+from stream_knn.structs import Int32, Struct, Structs, assign
 from stream_knn.window import Window, WindowBounds
 
 RISK_INPUTS: Final = 5  # see `risk_stacker`
@@ -30,14 +30,16 @@ _FROM_STAGE: Final = -2
 
 
 class Spell(Struct):
-    """A time is infinite until it has come."""
+    """A time is infinite until it has come. The first 64 bytes are all that a curve reads."""
 
     entered: float
     left: float = np.inf
     closed: float = np.inf
     """When its item ended or, if it has not, when the item was censored."""
-    has_ended: bool
-    is_gone: bool
+    due: float = np.nan
+    """Its first deadline, as it stood on entering."""
+    has_ended: Int32
+    is_gone: Int32
     """Whether it was forgotten, or has expired."""
     stage: float
     stay_scale: float = 1.0
@@ -52,12 +54,13 @@ class Spell(Struct):
     """When it was reported to have left. Minus infinity if it came whole, as a sample."""
     stands_for: float = 1.0
     """The spells that it represents, where only a share of them is kept."""
-    due: float = np.nan
     is_unscored: bool
     """Whether the risk that was given on entering has yet to be compared with what happened."""
     log_odds: float
     inputs: Array = np.zeros(RISK_INPUTS)
     """What that risk was made from."""
+    unused: Array = np.zeros(5)
+    """Fills the third cache line, so that every spell begins on one."""
 
 
 class SurvivalStatus(WindowBounds):
@@ -73,6 +76,9 @@ class SurvivalStatus(WindowBounds):
     changes: int
     """Spells that have entered, ended or been forgotten. Periodic work goes by this count."""
     next_review: int = 1
+    early_review: int
+    early_review_at: float = np.inf
+    """From this count on, a review also comes once the labels' clock has passed this reading."""
     next_index_refresh: int
     next_refit: int = 1
     next_expiry: float = -np.inf

@@ -1,5 +1,7 @@
 """One model for each key, and the limits on keys and classes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -22,9 +24,8 @@ def test_each_key_answers_as_a_model_of_its_own_would(adaptive):
     for key in range(3):
         own = batch.take(np.flatnonzero(ids % 3 == key))
         own.keys = None
-        assert [each for each in got if int(each.id) % 3 == key] == Engine(alone).process(
-            own
-        ).to_list()
+        expected = replace(Engine(alone).process(own), model=keyed.digest).to_list()
+        assert [each for each in got if int(each.id) % 3 == key] == expected
 
 
 def test_keys_past_the_limit_are_refused_and_the_rest_go_on():

@@ -1,10 +1,12 @@
 """Finds the stages, and the categories within them, whose pace has fallen.
 
-- A category is compared with the rest of its stage, which shares its nights and weekends. So a
-  quarter of the stage's period is enough to show that it has stopped. The worst is taken out, and
-  the search is repeated. What then remains of the stage is compared with what was expected.
+- A category is compared with the rest of its stage, which shares its nights and weekends. A short
+  period shows soon that it has stopped, and a long one that it has slowed. The worst is taken out,
+  and the search is repeated. What then remains of the stage is compared with what was expected.
 - A fall that the window shows to have come and gone twice before is a habit, and no disruption.
-- A disruption lasts until its pace is nearly back, and adds a delay to the items that it affects.
+  Nor is that of a group whose pace was never right.
+- A disruption lasts until its pace is nearly back. A deep one delays the items that it affects, by
+  about a usual stay at first, and by more the longer it has lasted.
 """
 
 import math
@@ -16,26 +18,29 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.engine.survival.spells import Spell
 from stream_knn.engine.survival.stages.pace import exits_of
-from stream_knn.engine.survival.stages.table import Disruption, Stage, Stages
+from stream_knn.engine.survival.stages.table import GOING_ON, OVER, USUAL, Disruption, Stage, Stages
 from stream_knn.features.geometries import DISCRETE
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import helper, kernel
 from stream_knn.jit.hashmap import ABSENT, HashMap, lookup, mix_bits, new_map, put
 from stream_knn.structs import Struct, Structs
 
-_SHORT_PERIOD: Final = 0.25
+_PERIODS: Final = (0.25, 1.0, 4.0)  # in multiples of the stage's own
 _SLOW: Final = 0.7  # the pace at which a disruption begins
 # A milder fall than this shows in the neighbors' own times soon enough, and adds no delay.
 _HALTING: Final = 0.5
 _RECOVERED: Final = 0.85
-# Poisson deviances. The first is five standard errors, as so many groups are tested so often.
-_SURE: Final = 25.0
+# Poisson deviances. The first is 4.5 standard errors, as so many groups are tested so often.
+_SURE: Final = 20.0
 _LIKELY: Final = 4.0
 _FEW_EXITS: Final = 5.0  # expected; with fewer, a period says nothing
-_MAX_GROUPS: Final = 4  # that are disrupted in one stage
-_PERIODS_BACK: Final = 48  # in steps of half a period, in the search for a habit
-_ALIKE: Final = 0.15  # of pace
-_MAX_DELAY: Final = 8.0  # usual stays
+_MAX_GROUPS: Final = 8  # that are kept track of in one stage
+_PERIODS_BACK: Final = 96  # in steps of half a period, in the search for a habit
+_LASTS_ON: Final = 1.5  # times as long as it has lasted so far
+
+Group = tuple[int, float]
+"""A category's column and code."""
+_WHOLE_STAGE: Final = (NONE, 0.0)
 
 
 class Exits(Struct):
@@ -51,6 +56,10 @@ class Fall(NamedTuple):
     pace: float
     deviance: float
     expected: float
+
+    @property
+    def is_sure(self) -> bool:
+        return self.pace <= _SLOW and self.deviance > _SURE
 
 
 @kernel
@@ -131,97 +140,100 @@ class _StageSearch:
     def __init__(self, stages: Stages, slot: int, spells: Any, points: Array, now: float) -> None:
         self._stages, self._slot, self._spells, self._points = stages, slot, spells, points
         self._now, self._stage = now, stages.rows[slot : slot + 1]
-        self._long = self._stage["period"].item()
-        self._short = _SHORT_PERIOD * self._long
-        self._exits = {length: self._exits_in(now, length) for length in (self._short, self._long)}
-        self._taken: list[tuple[int, float]] = []
+        self._columns = np.flatnonzero(stages.columns["comparison"] == DISCRETE)
+        own = self._stage["period"].item()
+        self._own, self._short = own, _PERIODS[0] * own
+        lengths = [each * own for each in _PERIODS] if len(self._columns) else [own]
+        self._exits = {length: self._exits_in(now, length) for length in lengths}
 
     def disruptions(self) -> Iterator[Structs[Disruption]]:
-        """Those that go on, then the new ones."""
-        known, code = self._stages.disruptions, self._stage["code"].item()
-        known = known[np.flatnonzero(known["stage"] == code)]
-        is_whole = known["column"] == NONE
-        for at in np.flatnonzero(~is_whole).tolist():
-            yield from self._follow(known[at : at + 1])
-        columns = np.flatnonzero(self._stages.columns["comparison"] == DISCRETE)
-        for length in self._exits if len(columns) else ():
-            while len(self._taken) < _MAX_GROUPS:
-                exits = self._exits[length]
-                scratch = new_map(len(exits)), Exits.empty(len(exits))
-                group = _worst_category(exits, self._points, columns, *scratch)
-                if group[0] == NONE:
-                    break
+        """The categories first, since each is taken out of what the later ones are judged by."""
+        known = self._stages.disruptions
+        entries = {
+            (column, code): known[at : at + 1].copy()
+            for at, (slot, column, code) in enumerate(known[["slot", "column", "code"]].tolist())
+            if slot == self._slot
+            and (known["state"][at] == GOING_ON or self._now < known["until"][at])
+        }
+        whole = entries.pop(_WHOLE_STAGE, None)
+        for group, entry in entries.items():
+            yield self._follow(group, entry)
+        found = len(entries)
+        for length in self._exits if len(self._columns) else ():
+            while found < _MAX_GROUPS and (group := self._worst(self._exits[length]))[0] != NONE:
+                found += 1
                 yield self._begin(group, length)
-        whole = NONE, 0.0
-        if is_whole.any():
-            yield from self._follow(known[np.flatnonzero(is_whole)])
-        elif (
-            fall := self._fall(whole, self._exits[self._long])
-        ).pace <= _SLOW and fall.deviance > _SURE:
-            yield self._begin(whole, self._long)
+        if whole is not None:
+            yield self._follow(_WHOLE_STAGE, whole)
+        elif self._fall(_WHOLE_STAGE, self._exits[self._own]).is_sure:
+            yield self._begin(_WHOLE_STAGE, self._own)
 
     def _exits_in(self, stop: float, length: float) -> Structs[Exits]:
         exits, period = Exits.empty(len(self._spells) + 1), (stop - length, stop)
         return exits[: _list_exits(self._spells, self._stages.rows, self._slot, period, exits)]
 
-    def _members(self, group: tuple[int, float], exits: Structs[Exits]) -> Array:
-        if group[0] == NONE:
+    def _worst(self, exits: Structs[Exits]) -> Group:
+        scratch = new_map(len(exits)), Exits.empty(len(exits))
+        return _worst_category(exits, self._points, self._columns, *scratch)
+
+    def _members(self, group: Group, exits: Structs[Exits]) -> Array:
+        if group == _WHOLE_STAGE:
             return np.ones(len(exits), bool)
         return np.asarray(self._points[exits["row"], group[0]] == group[1])
 
-    def _fall(self, group: tuple[int, float], exits: Structs[Exits]) -> Fall:
+    def _fall(self, group: Group, exits: Structs[Exits]) -> Fall:
         return Fall(*_fall_of(exits, self._members(group, exits)))
 
-    def _take_out(self, group: tuple[int, float]) -> None:
-        self._taken.append(group)
+    def _begin(self, group: Group, length: float) -> Structs[Disruption]:
+        pace = self._fall(group, self._exits[length]).pace
+        entry = Disruption.new(
+            stage=self._stage["code"], slot=self._slot, column=group[0], code=group[1]
+        )
+        entry["period"], entry["since"] = length, self._now - length * (1 - pace)
+        if self._is_usual(group, length, pace):
+            entry["state"], entry["until"] = USUAL, self._now + min(length, self._own) / 4
+        return self._settle(group, entry, pace)
+
+    def _follow(self, group: Group, entry: Structs[Disruption]) -> Structs[Disruption]:
+        state, length = entry["state"].item(), max(entry["period"].item(), self._own)
+        fall = self._fall(group, self._exits[min(self._exits, key=lambda each: abs(each - length))])
+        if group != _WHOLE_STAGE:
+            # A stop shows sooner in the short period, and so does the recovery from one.
+            recent = self._fall(group, self._exits[self._short])
+            if state == OVER and recent.is_sure:
+                return self._begin(group, self._short)
+            has_stopped = recent.pace < fall.pace and recent.deviance > _LIKELY
+            is_back = fall.pace < _HALTING < recent.pace and recent.expected >= _FEW_EXITS
+            fall = recent if has_stopped or is_back else fall
+        if state == GOING_ON and not (fall.pace < _RECOVERED and fall.deviance > _LIKELY):
+            longest = self._short if group == _WHOLE_STAGE else _PERIODS[-1] * self._own
+            entry["state"], entry["until"] = OVER, self._now + longest
+        return self._settle(group, entry, fall.pace)
+
+    def _settle(self, group: Group, entry: Structs[Disruption], pace: float) -> Structs[Disruption]:
+        """Write an entry's effect, and take its group out."""
+        depth = max(1 - pace / _HALTING, 0.0) * (entry["state"] == GOING_ON)
+        lasted = np.maximum(self._now - entry["since"], 0.0)
+        entry["pace"], entry["delay"] = (
+            pace,
+            depth * (self._stage["usual_stay"] + _LASTS_ON * lasted),
+        )
         for length, exits in self._exits.items():
             self._exits[length] = exits[np.flatnonzero(~self._members(group, exits))]
-
-    def _entry(self, group: tuple[int, float], pace: float) -> Structs[Disruption]:
-        """By Little's law, a stay grows as the pace falls."""
-        slowdown = min(max(_HALTING / pace - 1, 0.0), _MAX_DELAY)
-        self._take_out(group)
-        return Disruption.new(
-            stage=self._stage["code"],
-            slot=self._slot,
-            column=group[0],
-            code=group[1],
-            pace=pace,
-            delay=slowdown * self._stage["usual_stay"],
-        )
-
-    def _follow(self, known: Structs[Disruption]) -> Iterator[Structs[Disruption]]:
-        group = known["column"].item(), known["code"].item()
-        if known["is_habit"].item():
-            if self._now < known["until"].item():
-                self._take_out(group)
-                yield known
-            return
-        fall = self._fall(group, self._exits[self._long])
-        recent = self._fall(group, self._exits[self._short])
-        if group[0] != NONE and recent.expected >= _FEW_EXITS:
-            # A recovery shows sooner in the short period, and so does a stop.
-            is_clear = recent.pace >= 1 or (recent.pace < fall.pace and recent.deviance > _LIKELY)
-            fall = recent if is_clear else fall
-        if fall.pace < _RECOVERED and fall.deviance > _LIKELY:
-            yield self._entry(group, fall.pace)
-
-    def _begin(self, group: tuple[int, float], length: float) -> Structs[Disruption]:
-        pace = self._fall(group, self._exits[length]).pace
-        entry = self._entry(group, pace)
-        if self._is_habit(group, length, pace):
-            entry["delay"], entry["is_habit"], entry["until"] = 0.0, True, self._now + length / 4
         return entry
 
-    def _is_habit(self, group: tuple[int, float], length: float, pace: float) -> bool:
-        earlier, was_low = 0, True
+    def _is_usual(self, group: Group, length: float, pace: float) -> bool:
+        earlier, right, was_low = 0, 0, True
         for back in range(1, _PERIODS_BACK):
             fall = self._fall(group, self._exits_in(self._now - back * length / 2, length))
             if fall.expected >= _FEW_EXITS:
-                is_low = fall.pace <= pace + _ALIKE and fall.deviance > _LIKELY
+                is_low = fall.pace <= (pace + _RECOVERED) / 2 and fall.deviance > _LIKELY
                 earlier += is_low and not was_low
+                right += fall.pace >= _RECOVERED
                 was_low = is_low or (was_low and fall.pace < _RECOVERED)
-        return earlier >= 2
+            if earlier == 2:
+                return True
+        return right < 2
 
 
 def find_disruptions(stages: Stages, spells: Any, points: Array, now: float) -> Structs[Disruption]:
@@ -234,6 +246,6 @@ def find_disruptions(stages: Stages, spells: Any, points: Array, now: float) -> 
 
 
 def active(disruptions: Structs[Disruption]) -> dict[tuple[float, int, float], float]:
-    """The pace of each that is no habit, by its stage, column and code."""
-    fields = disruptions[["stage", "column", "code", "pace", "is_habit"]].tolist()
-    return {(*group,): pace for *group, pace, is_habit in fields if not is_habit}
+    """The pace of each that is going on, by its stage, column and code."""
+    fields = disruptions[["stage", "column", "code", "pace", "state"]].tolist()
+    return {(*group,): pace for *group, pace, state in fields if state == GOING_ON}

@@ -17,7 +17,8 @@ from stream_knn.engine.survival.stages.table import STAY_KNOTS, Stage
 from stream_knn.jit.compile import helper, inline, kernel
 from stream_knn.structs import Structs
 
-# A spell that has outstayed this share of the others is stuck, and is not expected to leave.
+# A spell that has outstayed this share of the others is stuck. Its exit, if it comes, is taken
+# to have been expected, so that a backlog that clears brings the pace back.
 _STUCK: Final = 0.9
 _PRIOR_EXITS: Final = 10.0
 
@@ -66,10 +67,11 @@ def exits_of(spell: Spell, stage: Stage, start: float, stop: float) -> tuple[flo
     if spell.is_gone or spell.seen_leaving <= start or until <= max(start, spell.entered):
         return 0.0, 0.0
     before = _share_gone(stage, (start - spell.entered) / spell.stay_scale)
+    seen = 1.0 * (spell.seen_leaving <= stop)
     if before > _STUCK:
-        return 0.0, 0.0
+        return seen, seen
     after = _share_gone(stage, (until - spell.entered) / spell.stay_scale)
-    return 1.0 * (spell.seen_leaving <= stop), (after - before) / (1 - before)
+    return seen, (after - before) / (1 - before)
 
 
 @inline

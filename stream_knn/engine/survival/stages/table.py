@@ -17,6 +17,12 @@ STAY: Final = 0
 REST: Final = 1
 
 
+# The states of a disruption. Only the first has any effect.
+GOING_ON: Final = 0
+USUAL: Final = 1  # It is a habit.
+OVER: Final = 2  # Long periods still show it.
+
+
 class Stage(Struct):
     code: float = np.nan
     spells: int
@@ -40,13 +46,15 @@ class Disruption(Struct):
     slot: int
     column: int = NONE
     code: float
+    state: int
     pace: float
     delay: float
     """The seconds that it is expected to add."""
-    is_habit: bool
-    """Whether it has come and gone before. It then has no effect."""
+    period: float
+    """The seconds over which it was found."""
+    since: float
     until: float
-    """When to look at a habit again."""
+    """About when it began and, unless it is GOING_ON, when to forget it."""
 
 
 class TrendColumn(Struct):
