@@ -5,48 +5,48 @@ import logging
 import secrets
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack, aclosing, suppress
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 import msgspec
 from aiokafka import ConsumerRecord
 from rich.console import Console
-from rich.text import Text
 
-from stream_knn.cli.demo_orders import CONFIG, DISRUPTION_DAY, ORDERS_A_DAY, Order, synthetic_days
+from stream_knn.cli.demo_orders import CONFIG, PROMISED_DAYS, Record, Shop, synthetic_shop
+from stream_knn.cli.demo_story import Story
 from stream_knn.config import Config, load_config
+from stream_knn.engine import DriftEvent
 from stream_knn.errors import UserError
 from stream_knn.kafka import connection
+from stream_knn.kafka.messages import Message
 from stream_knn.kafka.ops import monitor
 from stream_knn.kafka.sink.producer import Producer
 from stream_knn.kafka.tools.embedded import embedded_broker
 from stream_knn.kafka.tools.send import publishing
-from stream_knn.kafka.tools.tail import read_predictions
+from stream_knn.kafka.tools.tail import read_predictions, read_topic
 from stream_knn.kafka.tools.topics import create_topics, delete_topics
 from stream_knn.kafka.topology import Topology
 from stream_knn.kafka.worker import Settings, Worker
 
-DemoAnswer = dict[str, Any]
-
-BAR_WIDTH: Final = 40
-EXPLAINED_DAYS: Final = (DISRUPTION_DAY - 1, DISRUPTION_DAY + 9)
 CLEAN_UP_SECONDS: Final = 2.0
+# The worker looks for disruptions once in `STATS_SECONDS`.
+_LOG_SECONDS: Final = 3 * monitor.STATS_SECONDS
 
 
 def run_demo(bootstrap: str | None) -> None:
     console = Console(highlight=False, markup=False)
-    # The story below takes the place of the worker's status lines.
-    monitor.log.setLevel(logging.ERROR)
     with ExitStack() as stack:
         address = bootstrap or stack.enter_context(embedded_broker())
         name = f"stream-knn-demo-{secrets.token_hex(3)}"
-        kafka = {"bootstrap": address, "topics": {"outcomes": f"{name}.outcomes"}}
+        topics = dict.fromkeys(("queries", "outcomes"), f"{name}.events")
+        kafka = {"bootstrap": address, "topics": topics}
         config = load_config({**CONFIG, "name": name, "kafka": kafka})
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         console.print(
             f"Synthetic orders go through {bootstrap or 'an embedded broker'} to a worker.\n"
-            "Each is scored on HNSW when it is placed, and learned from when it is delivered.\n"
+            f"Each is created, packed, shipped and delivered, and is due in {PROMISED_DAYS} days.\n"
+            "The worker answers at each event and on a timer. Its window is on HNSW."
         )
         connection.run(_run(config, folder, console, is_ours=bootstrap is None))
     console.print("\nNext, on a file of your own: stream-knn init FILE --target COLUMN")
@@ -59,11 +59,12 @@ async def _run(config: Config, folder: Path, console: Console, is_ours: bool) ->
             pass
     except UserError:  # This broker does not create topics on first use.
         await create_topics(config, 1, None)
+    monitor.log.addFilter(disruptions := _DisruptionLog())
     worker = Worker(config, Settings(folder))
     working = asyncio.create_task(worker.run())
     try:
         async with publishing(config, topics) as sink, aclosing(read_predictions(config)) as source:
-            telling = asyncio.create_task(_tell(config, sink, source, console))
+            telling = asyncio.create_task(_tell(config, sink, source, disruptions, console))
             await asyncio.wait([working, telling], return_when=asyncio.FIRST_COMPLETED)
             telling.cancel()
             await asyncio.wait([telling])
@@ -77,76 +78,69 @@ async def _run(config: Config, folder: Path, console: Console, is_ours: bool) ->
 
 
 async def _tell(
-    config: Config, sink: Producer, source: AsyncIterator[list[ConsumerRecord]], console: Console
+    config: Config,
+    sink: Producer,
+    source: AsyncIterator[list[ConsumerRecord]],
+    disruptions: _DisruptionLog,
+    console: Console,
 ) -> None:
-    async def publish(topic: str | None, records: list[dict[str, Any]]) -> None:
-        assert topic is not None
-        encode = msgspec.msgpack.encode
-        await sink.deliver({topic: [(each["id"].encode(), encode(each), ()) for each in records]})
-
-    on_the_way: list[dict[str, Any]] = []
-    examples: list[tuple[Order, DemoAnswer]] = []
-    for day, orders in enumerate(synthetic_days()):
-        now = orders[0].query["time"]
-        on_the_way.sort(key=lambda outcome: outcome["label_time"])
-        delivered = [outcome for outcome in on_the_way if outcome["label_time"] <= now]
-        on_the_way = on_the_way[len(delivered) :] + [order.outcome for order in orders]
-        await publish(config.kafka.topics.outcomes, delivered)
-        await publish(config.kafka.topics.queries, [order.query for order in orders])
-        answers: dict[str, DemoAnswer] = {}
-        while not all(order.query["id"] in answers for order in orders):
-            decoded = [msgspec.msgpack.decode(record.value) for record in await anext(source)]
-            answers |= {answer["id"]: answer for answer in decoded}
-        scored = [(order, answers[order.query["id"]]) for order in orders]
-        _print_day(console, day, scored)
-        if day in EXPLAINED_DAYS:
-            examples.append(next(each for each in scored if _is_telling(each[0].query)))
-        elif scored[0][0].is_strange:
-            examples.append(scored[0])
-    for order, answer in examples:
-        _explain(console, order, answer)
-
-
-def _is_telling(query: dict[str, Any]) -> bool:
-    """A long haul by the carrier that the disruption slows."""
-    return bool(query["carrier"] == "falcon" and 900 < query["distance_km"] < 1100)
-
-
-def _print_day(console: Console, day: int, scored: list[tuple[Order, DemoAnswer]]) -> None:
-    if day == 0:
-        console.print(f"day  {'late or on time, predicted right':<{BAR_WIDTH + 6}}flagged  window")
-    right = sum(a["targets"]["late"]["value"] == str(o.outcome["late"]) for o, a in scored)
-    share = right / len(scored)
-    flagged = sum(answer["low_support"] for _, answer in scored)
-    bar = Text(f"{'#' * round(share * BAR_WIDTH):<{BAR_WIDTH}}", "green" if share > 0.85 else "red")
-    note = {0: "nothing delivered yet", DISRUPTION_DAY: "disruption"}.get(day, "")
-    figures = f"{share:>4.0%} {flagged:>7} {scored[-1][1]['window']['size']:>7}"
-    console.print(f"{day + 1:>3} ", bar, figures, note, soft_wrap=True)
-
-
-def _explain(console: Console, order: Order, answer: DemoAnswer) -> None:
-    query, late, days = order.query, answer["targets"]["late"], answer["targets"]["days"]
-    console.print(
-        f"\n{query['id']}, day {order.day + 1}: {query['distance_km']} km, "
-        f"{query['weight_kg']} kg, by {query['carrier']}",
-        style="bold",
+    shop = synthetic_shop()
+    story, followed = Story(console, shop), shop.followed.created["id"]
+    predictions = await _play(config, sink, source, shop, story)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(disruptions.has_any.wait(), _LOG_SECONDS)
+    alerts = [
+        msgspec.msgpack.decode(record.value)
+        async for records in read_topic(config, config.kafka.topics.alerts, follow=False)
+        for record in records
+    ]
+    story.tell_disruptions(disruptions.events)
+    life = predictions[followed]
+    story.tell_order(
+        [life[revision] for revision in sorted(life)],
+        [alert for alert in alerts if alert["id"] == followed],
     )
-    console.print(
-        f"  predicted {late['probabilities'].get('1', 0):.0%} late and {days['value']:.1f} days; "
-        f"it took {order.outcome['days']}"
-    )
-    console.print(
-        f"  the neighbors alone say {days['vote']:.1f} days, "
-        f"going mostly by the last {answer['window']['horizon']:,} deliveries"
-    )
-    neighbors = answer["neighbors"]
-    nearest = zip(
-        neighbors["ids"], neighbors["distances"], neighbors["labels"]["days"], strict=True
-    )
-    for id, distance, took in list(nearest)[:3]:
-        day = int(id.removeprefix("o-")) // ORDERS_A_DAY + 1
-        console.print(
-            f"  neighbor {id:<7} of day {day:>2}, at distance {distance:.2f}, took {took} days"
-        )
-    if answer["low_support"]:
-        console.print(f"  low support: {', '.join(answer['reasons'])}", style="yellow")
+    story.tell_neighbors(life[0])
+    story.tell_strange([predictions[order.created["id"]][0] for order in shop.strange])
+
+
+async def _play(
+    config: Config,
+    sink: Producer,
+    source: AsyncIterator[list[ConsumerRecord]],
+    shop: Shop,
+    story: Story,
+) -> dict[str, dict[int, Record]]:
+    """Publish each day's events. Returns the predictions, by id and revision.
+
+    A day waits for the last one's answers, since the embedded broker keeps few messages.
+    """
+    predictions: dict[str, dict[int, Record]] = {id: {} for id in shop.orders}
+    for day, events in enumerate(shop.events_by_day()):
+        messages: list[Message] = [
+            (event["id"].encode(), msgspec.msgpack.encode(event), ()) for event in events
+        ]
+        await sink.deliver({config.kafka.topics.queries: messages})
+        new = [event["id"] for event in events if event["status"] == "created"]
+        while not all(0 in predictions[id] for id in new):
+            for record in await anext(source):
+                prediction = msgspec.msgpack.decode(record.value)
+                predictions[prediction["id"]][prediction["revision"]] = prediction
+        story.tell_day(day, [predictions[id][0] for id in new])
+    return predictions
+
+
+class _DisruptionLog(logging.Filter):
+    """Keeps the disruptions that the worker logs. The story takes the place of its status lines."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.events: list[DriftEvent] = []
+        self.has_any = asyncio.Event()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        drift = getattr(record, "fields", {}).get("drift")
+        if drift and (event := msgspec.convert(drift, DriftEvent)).stage is not None:
+            self.events.append(event)
+            self.has_any.set()
+        return record.levelno >= logging.ERROR

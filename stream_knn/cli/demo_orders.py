@@ -1,58 +1,94 @@
-"""Seeded synthetic orders, with a disruption part-way and a few that are unlike any other."""
+"""Seeded synthetic orders, with a carrier that stalls and a few orders unlike any other."""
 
-from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-DAYS: Final = 20
-ORDERS_A_DAY: Final = 300
-DISRUPTION_DAY: Final = 10
-CARRIERS: Final = ("falcon", "heron", "swift")
+Record = dict[str, Any]
 
-_DAY: Final = 86400
-_FIRST_DAY: Final = 1_704_067_200  # 2024-01-01
-_STRANGE: Final[dict[int, dict[str, Any]]] = {6: {"weight_kg": 480.0}, 16: {"carrier": "drone"}}
+DAY: Final = 86400
+START: Final = 1_709_251_200  # March 1, 2024, so a day's number is its date
+DAYS: Final = 19
+# The newest 2,048 samples are searched exactly, so the window must outgrow them to use HNSW.
+ORDERS_A_DAY: Final = 250
+KM_A_DAY: Final = {"falcon": 900, "heron": 750, "swift": 650}
+PROMISED_DAYS: Final = 3
+STALLED: Final = "falcon"
+STALL: Final = range(13, 16)  # the days, from 0, on which its parcels do not move
 
-CONFIG: Final[dict[str, Any]] = {
+_STRANGE: Final[dict[int, Record]] = {7: {"weight_kg": 480.0}, 8: {"carrier": "drone"}}
+
+CONFIG: Final[Record] = {
     "features": {"distance_km": "number", "weight_kg": "number", "carrier": "category"},
-    "targets": {"late": "class", "days": "number"},
-    "window": {"size": 4000},
+    "targets": {"late": {"kind": "deadline", "after": f"{PROMISED_DAYS}d"}},
+    "fields": {"label_time": "time", "status": "status"},
+    "when": {
+        "query": {"status": "created"},
+        "update": {"status": ["packed", "shipped"]},
+        "outcome": {"status": "delivered"},
+    },
+    "watch": {"every": "12h"},
     "model": {"index": "hnsw"},
 }
 
 
 class Order(NamedTuple):
-    query: dict[str, Any]
-    outcome: dict[str, Any]
-    day: int
-    is_strange: bool
+    created: Record
+    packed: Record
+    shipped: Record
+    delivered: Record
 
 
-def synthetic_days(seed: int = 7) -> Iterator[list[Order]]:
-    """Each day's orders. From the disruption on, the fastest carrier is the slowest."""
+class Shop(NamedTuple):
+    orders: dict[str, Order]
+    """By id, oldest first."""
+    followed: Order
+    """The stalled carrier's last order of middling distance that is shipped before the stall."""
+    strange: list[Order]
+
+    def events_by_day(self) -> list[list[Record]]:
+        days: list[list[Record]] = [[] for _ in range(DAYS)]
+        events = [event for order in self.orders.values() for event in order]
+        for event in sorted(events, key=lambda event: event["time"]):
+            if day_of(event["time"]) < DAYS:
+                days[day_of(event["time"])].append(event)
+        return days
+
+
+def day_of(time: float) -> int:
+    return int(time - START) // DAY
+
+
+def synthetic_shop(seed: int = 7) -> Shop:
     random = np.random.default_rng(seed)
+    orders: list[Order] = []
     for day in range(DAYS):
-        km_a_day = (260, 480, 800) if day >= DISRUPTION_DAY else (900, 480, 280)
-        orders = []
-        for number, time in enumerate(np.sort(random.uniform(day, day + 1, ORDERS_A_DAY))):
-            carrier = int(random.integers(len(CARRIERS)))
-            distance, weight = random.uniform(50, 1500), random.uniform(0.2, 20)
-            days = 0.3 + distance / km_a_day[carrier] + weight / 40 + random.normal(0, 0.08)
-            query = {
-                "id": f"o-{day * ORDERS_A_DAY + number}",
-                "time": int(_FIRST_DAY + time * _DAY),
-                "distance_km": round(distance),
-                "weight_kg": round(weight, 1),
-                "carrier": CARRIERS[carrier],
-            }
-            is_strange = number == 0 and day in _STRANGE
-            query |= _STRANGE[day] if is_strange else {}
-            outcome = {
-                "id": query["id"],
-                "label_time": int(_FIRST_DAY + (time + days) * _DAY),
-                "late": int(days > 2.2),
-                "days": round(days, 1),
-            }
-            orders.append(Order(query, outcome, day, is_strange))
-        yield orders
+        for number, placed in enumerate(np.sort(random.uniform(day, day + 1, ORDERS_A_DAY))):
+            oddity = _STRANGE.get(day, {}) if number == 0 else {}
+            orders.append(_order(f"o-{len(orders)}", placed, oddity, random))
+    followed = next(
+        order
+        for order in reversed(orders)
+        if order.created["carrier"] == STALLED
+        and 700 < order.created["distance_km"] < 1100
+        and day_of(order.shipped["time"]) < STALL.start
+    )
+    strange = [orders[day * ORDERS_A_DAY] for day in _STRANGE]
+    return Shop({order.created["id"]: order for order in orders}, followed, strange)
+
+
+def _order(id: str, placed: float, oddity: Record, random: np.random.Generator) -> Order:
+    carrier = list(KM_A_DAY)[random.integers(len(KM_A_DAY))]
+    distance, weight = random.uniform(50, 1300), random.uniform(0.2, 20)
+    packed = placed + (0.15 + weight / 80) * random.lognormal(0, 0.3)
+    shipped = packed + random.uniform(0.1, 0.3)
+    delivered = shipped + (0.3 + distance / KM_A_DAY[carrier]) * random.lognormal(0, 0.15)
+    if carrier == STALLED and delivered > STALL.start and shipped < STALL.stop:
+        delivered += STALL.stop - max(shipped, STALL.start)
+    order = Order._make(
+        {"id": id, "time": int(START + day * DAY), "status": status}
+        for status, day in zip(Order._fields, (placed, packed, shipped, delivered), strict=True)
+    )
+    features = {"distance_km": round(distance), "weight_kg": round(weight, 1), "carrier": carrier}
+    order.created.update(features | oddity)
+    return order
