@@ -44,6 +44,6 @@ def test_the_tickets_are_routed_and_a_stray_one_is_flagged(capsys):
 def test_the_python_page_runs():
     page = (EXAMPLES.parent / "docs/python.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len(blocks) == 3
+    assert len(blocks) == 4
     for block in blocks:
         exec(block, {})
