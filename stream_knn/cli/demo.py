@@ -13,7 +13,7 @@ import msgspec
 from aiokafka import ConsumerRecord
 from rich.console import Console
 
-from stream_knn.cli.demo_orders import CONFIG, PROMISED_DAYS, Record, Shop, synthetic_shop
+from stream_knn.cli.demo_orders import CONFIG, PROMISED_DAYS, DemoMessage, Shop, synthetic_shop
 from stream_knn.cli.demo_story import Story
 from stream_knn.config import Config, load_config
 from stream_knn.engine import DriftEvent
@@ -110,12 +110,12 @@ async def _play(
     source: AsyncIterator[list[ConsumerRecord]],
     shop: Shop,
     story: Story,
-) -> dict[str, dict[int, Record]]:
+) -> dict[str, dict[int, DemoMessage]]:
     """Publish each day's events. Returns the predictions, by id and revision.
 
     A day waits for the last one's answers, since the embedded broker keeps few messages.
     """
-    predictions: dict[str, dict[int, Record]] = {id: {} for id in shop.orders}
+    predictions: dict[str, dict[int, DemoMessage]] = {id: {} for id in shop.orders}
     for day, events in enumerate(shop.events_by_day()):
         messages: list[Message] = [
             (event["id"].encode(), msgspec.msgpack.encode(event), ()) for event in events

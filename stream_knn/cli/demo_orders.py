@@ -4,9 +4,11 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-Record = dict[str, Any]
+from stream_knn.records.times import DAY
 
-DAY: Final = 86400
+DemoMessage = dict[str, Any]
+"""An event, a prediction or an alert."""
+
 START: Final = 1_709_251_200  # March 1, 2024, so a day's number is its date
 DAYS: Final = 19
 # The newest 2,048 samples are searched exactly, so the window must outgrow them to use HNSW.
@@ -16,9 +18,9 @@ PROMISED_DAYS: Final = 3
 STALLED: Final = "falcon"
 STALL: Final = range(13, 16)  # the days, from 0, on which its parcels do not move
 
-_STRANGE: Final[dict[int, Record]] = {7: {"weight_kg": 480.0}, 8: {"carrier": "drone"}}
+_STRANGE: Final[dict[int, DemoMessage]] = {7: {"weight_kg": 480.0}, 8: {"carrier": "drone"}}
 
-CONFIG: Final[Record] = {
+CONFIG: Final[dict[str, Any]] = {
     "features": {"distance_km": "number", "weight_kg": "number", "carrier": "category"},
     "targets": {"late": {"kind": "deadline", "after": f"{PROMISED_DAYS}d"}},
     "fields": {"label_time": "time", "status": "status"},
@@ -33,10 +35,10 @@ CONFIG: Final[Record] = {
 
 
 class Order(NamedTuple):
-    created: Record
-    packed: Record
-    shipped: Record
-    delivered: Record
+    created: DemoMessage
+    packed: DemoMessage
+    shipped: DemoMessage
+    delivered: DemoMessage
 
 
 class Shop(NamedTuple):
@@ -46,8 +48,8 @@ class Shop(NamedTuple):
     """The stalled carrier's last order of middling distance that is shipped before the stall."""
     strange: list[Order]
 
-    def events_by_day(self) -> list[list[Record]]:
-        days: list[list[Record]] = [[] for _ in range(DAYS)]
+    def events_by_day(self) -> list[list[DemoMessage]]:
+        days: list[list[DemoMessage]] = [[] for _ in range(DAYS)]
         events = [event for order in self.orders.values() for event in order]
         for event in sorted(events, key=lambda event: event["time"]):
             if day_of(event["time"]) < DAYS:
@@ -56,7 +58,7 @@ class Shop(NamedTuple):
 
 
 def day_of(time: float) -> int:
-    return int(time - START) // DAY
+    return int((time - START) // DAY)
 
 
 def synthetic_shop(seed: int = 7) -> Shop:
@@ -77,7 +79,7 @@ def synthetic_shop(seed: int = 7) -> Shop:
     return Shop({order.created["id"]: order for order in orders}, followed, strange)
 
 
-def _order(id: str, placed: float, oddity: Record, random: np.random.Generator) -> Order:
+def _order(id: str, placed: float, oddity: DemoMessage, random: np.random.Generator) -> Order:
     carrier = list(KM_A_DAY)[random.integers(len(KM_A_DAY))]
     distance, weight = random.uniform(50, 1300), random.uniform(0.2, 20)
     packed = placed + (0.15 + weight / 80) * random.lognormal(0, 0.3)

@@ -8,8 +8,9 @@ from typing import Final
 from rich.console import Console
 from rich.text import Text
 
-from stream_knn.cli.demo_orders import DAY, KM_A_DAY, STALL, STALLED, START, Order, Record, Shop
+from stream_knn.cli.demo_orders import KM_A_DAY, STALL, STALLED, START, DemoMessage, Order, Shop
 from stream_knn.engine import DriftEvent
+from stream_knn.records.times import DAY
 
 _BAR_WIDTH: Final = 10
 _HIGH_RISK: Final = 0.5
@@ -25,7 +26,7 @@ class Story:
     def __init__(self, console: Console, shop: Shop) -> None:
         self._console, self._shop = console, shop
 
-    def tell_day(self, day: int, predictions: Sequence[Record]) -> None:
+    def tell_day(self, day: int, predictions: Sequence[DemoMessage]) -> None:
         """One row of the table. `predictions` are those for the day's new orders."""
         if day == 0:
             self._heading("The mean risk of being late, for each day's new orders")
@@ -49,7 +50,7 @@ class Story:
                 f"at {event.pace:.0%} of their usual pace"
             )
 
-    def tell_order(self, predictions: Sequence[Record], alerts: Sequence[Record]) -> None:
+    def tell_order(self, predictions: Sequence[DemoMessage], alerts: Sequence[DemoMessage]) -> None:
         """The followed order's life, from all of its predictions and alerts."""
         order, due = self._shop.followed, _seconds(predictions[0]["targets"]["late"]["due_time"])
         self._heading(f"{_describe(order)}, due {_spell(due)}")
@@ -73,7 +74,7 @@ class Story:
             lead = (due - _seconds(warnings[0]["time"])) / 3600
             self._say(f"Its at_risk alert is dated {lead:.0f} hours before its deadline.")
 
-    def tell_neighbors(self, prediction: Record) -> None:
+    def tell_neighbors(self, prediction: DemoMessage) -> None:
         self._heading(f"The nearest neighbors of {prediction['id']}, when it was created")
         neighbors = prediction["neighbors"]
         nearest = zip(
@@ -83,7 +84,7 @@ class Story:
             fate = {None: "still open", "0": "on time", "1": "late"}[late]
             self._say(f"{_describe(self._shop.orders[id])}: at distance {distance:.2f}, {fate}")
 
-    def tell_strange(self, predictions: Sequence[Record]) -> None:
+    def tell_strange(self, predictions: Sequence[DemoMessage]) -> None:
         self._heading("Orders unlike any before them")
         for prediction in predictions:
             flag = f"low support: {', '.join(prediction['reasons'])}"
@@ -100,7 +101,7 @@ class Story:
         self._console.print(text, soft_wrap=True)
 
 
-def _risk(prediction: Record) -> float | None:
+def _risk(prediction: DemoMessage) -> float | None:
     late = prediction["targets"]["late"]
     return None if late["value"] is None else float(late["probabilities"].get("1", 0))
 
