@@ -2,7 +2,8 @@
 
 Every way to scale out runs side by side, three workers each, on one Apache Kafka. Afterwards a
 verifier that reads only the topics checks that every query has an answer, and that each model holds
-every sample once, with its latest label.
+every sample once, with its latest label. A second run streams items with updates, asks and cancels,
+and checks their timers and alerts.
 
     python -m benchmarks.chaos
 """
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from threading import Thread
@@ -26,6 +28,7 @@ from stream_knn.kafka.group.member import SESSION_MS
 from tests.brokers.apache import ApacheKafka
 from tests.brokers.client import Client, wait_for
 from tests.brokers.service import PATIENCE_SECONDS, Service
+from tests.kafka import item_chaos
 
 WORKERS = 3
 PARTITIONS = 6
@@ -46,6 +49,14 @@ MODES = (
 )
 
 
+class Stream(NamedTuple):
+    """What the workers are given: their config, the events, and the verifier of their output."""
+
+    table: Callable
+    events: Callable
+    verify: Callable
+
+
 @dataclass(frozen=True)
 class Plan:
     events: int = 200_000
@@ -60,6 +71,17 @@ class Plan:
     def freeze_seconds(self):
         """Longer than the session, so that the frozen worker is expelled."""
         return self.session_ms / 1000 + 2
+
+
+def label_table(count, keyed):
+    return {
+        "features": {"x": "number"},
+        "targets": {"y": "class"},
+        "fields": {"key": "shop"} if keyed else {},
+        "window": {"size": count},
+        "model": {"adaptive": False, "k": 2, "scale": "none", "index": "exact"},
+        "kafka": {"topics": {"outcomes": "outcomes"}},
+    }
 
 
 def synthetic_events(count, per_round, keyed, chance):
@@ -94,15 +116,7 @@ def synthetic_events(count, per_round, keyed, chance):
 class Fleet:
     """The workers of one model, and the events still to send them."""
 
-    def __init__(self, client, folder, plan, mode, events):
-        table = {
-            "features": {"x": "number"},
-            "targets": {"y": "class"},
-            "fields": {"key": "shop"} if mode.keyed else {},
-            "window": {"size": plan.events},
-            "model": {"adaptive": False, "k": 2, "scale": "none", "index": "exact"},
-            "kafka": {"topics": {"outcomes": "outcomes"}},
-        }
+    def __init__(self, client, folder, plan, mode, table, events):
         self.service, self.mode = Service(client, folder, table, PARTITIONS), mode
         self.events = list(events)[::-1]
         self.predictions = client.reader(self.service.topics.predictions, None)
@@ -169,7 +183,7 @@ def stream(producer, fleets, count):
         time.sleep(2 / BURSTS)
 
 
-def run(kafka, folder, plan, seed=1):
+def run(kafka, folder, plan, given, seed=1):
     """Returns the verifier's findings for each way to scale out."""
     chance, client = random.Random(seed), Client(kafka.address)
     producer = client.producer(partitioner="murmur2", linger_ms=1, queue_buffering_max_messages=0)
@@ -178,8 +192,9 @@ def run(kafka, folder, plan, seed=1):
         per_round = BURSTS * math.ceil(plan.events / len(faults) / BURSTS)
         fleets = []
         for mode in MODES:
-            events = synthetic_events(plan.events, per_round, mode.keyed, chance)
-            fleets.append(Fleet(client, folder, plan, mode, events))
+            table = given.table(plan.events, mode.keyed)
+            events = given.events(plan.events, per_round, mode.keyed, chance)
+            fleets.append(Fleet(client, folder, plan, mode, table, events))
         for fleet in fleets:
             stack.enter_context(fleet.service)
             stack.callback(fleet.predictions.close)
@@ -196,7 +211,7 @@ def run(kafka, folder, plan, seed=1):
             print(f"struck: {fault} x{count}", file=sys.stderr)
         for fleet in fleets:
             fleet.wait_until_ready()
-        return {fleet.mode.name: verify(fleet.service, producer) for fleet in fleets}
+        return {fleet.mode.name: given.verify(fleet.service, producer) for fleet in fleets}
 
 
 def read_inputs(service):
@@ -255,9 +270,15 @@ def verify(service, producer):
     return {**counts, "probes": len(labels), "faults": faults}
 
 
+LABELS = Stream(label_table, synthetic_events, verify)
+ITEMS = Stream(item_chaos.table, item_chaos.synthetic_events, item_chaos.verify)
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder, ApacheKafka(folder) as kafka:
-        findings = run(kafka, folder, Plan())
+        findings = run(kafka, folder, Plan(), LABELS)
+        for mode, found in run(kafka, folder, Plan(), ITEMS).items():
+            findings[f"items, {mode}"] = found
     print(Plan(), json.dumps(findings, indent=2), sep="\n")
     if any(any(each["faults"].values()) for each in findings.values()):
         sys.exit("the verifier found faults")

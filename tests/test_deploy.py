@@ -17,6 +17,7 @@ from stream_knn.config import load_config
 from stream_knn.kafka.topology import Topology
 from tests.brokers.service import ROOT, environment
 from tests.kafka.configs import queries, samples
+from tests.kafka.item_log import WATCHED, send_log, synthetic_log
 
 DEPLOY = ROOT / "deploy"
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
@@ -84,9 +85,14 @@ def test_alerts_and_panels_use_only_what_a_worker_exports(service):
     worker = line.spawn().wait_until_ready()
     line.send("queries", queries(xs[:300]))
     worker.until(lambda: worker.metric("stream_knn_recall"))  # the last metric to appear
+    orders = service(WATCHED)
+    send_log(orders, synthetic_log(300))
+    watching = orders.fork()
+    watching.until(lambda: watching.metric("stream_knn_stage_pace"))
     exported = {
         sample.name: {"job", "instance", *sample.labels}
-        for family in text_string_to_metric_families(worker.get("/metrics")[1])
+        for each in (worker, watching)
+        for family in text_string_to_metric_families(each.get("/metrics")[1])
         for sample in family.samples
     } | {"up": {"job", "instance"}}
 

@@ -291,3 +291,74 @@ tests:
         eval_time: 15m
         exp_samples:
           - { labels: '{job="stream-knn-bad"}', value: 1 }
+
+  - name: StreamKnnDisruption - one goes on, not one that was soon over
+    interval: 1m
+    input_series:
+      - { series: 'stream_knn_disruptions{job="stream-knn-bad"}', values: 1x20 }
+      - { series: 'stream_knn_disruptions{job="stream-knn-brief"}', values: 1 1 0x18 }
+    promql_expr_test:
+      - expr: group by (job) (ALERTS{alertname="StreamKnnDisruption", alertstate="firing"})
+        eval_time: 3m
+        exp_samples: []
+      - expr: group by (job) (ALERTS{alertname="StreamKnnDisruption", alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - { labels: '{job="stream-knn-bad"}', value: 1 }
+
+  - name: StreamKnnManyAtRisk - most items are at risk, not a usual share or most of a handful
+    interval: 5m
+    input_series:
+      - { series: 'stream_knn_items_at_risk{job="stream-knn-bad"}', values: 700x30 }
+      - { series: 'stream_knn_join_waiting{job="stream-knn-bad"}', values: 1000x30 }
+      - { series: 'stream_knn_items_at_risk{job="stream-knn-fine"}', values: 150x30 }
+      - { series: 'stream_knn_join_waiting{job="stream-knn-fine"}', values: 1000x30 }
+      - { series: 'stream_knn_items_at_risk{job="stream-knn-few"}', values: 9x30 }
+      - { series: 'stream_knn_join_waiting{job="stream-knn-few"}', values: 10x30 }
+    promql_expr_test:
+      - expr: group by (job) (ALERTS{alertname="StreamKnnManyAtRisk", alertstate="firing"})
+        eval_time: 30m
+        exp_samples: []
+      - expr: group by (job) (ALERTS{alertname="StreamKnnManyAtRisk", alertstate="firing"})
+        eval_time: 2h
+        exp_samples:
+          - { labels: '{job="stream-knn-bad"}', value: 1 }
+
+  - name: StreamKnnTimersStopped - timers cease, not a model that has none or no open items
+    interval: 5m
+    input_series:
+      - { series: 'stream_knn_timers_total{job="stream-knn-bad"}', values: 0+10x12 120x320 }
+      - { series: 'stream_knn_join_waiting{job="stream-knn-bad"}', values: 500x333 }
+      - { series: 'stream_knn_timers_total{job="stream-knn-fine"}', values: 0+10x333 }
+      - { series: 'stream_knn_join_waiting{job="stream-knn-fine"}', values: 500x333 }
+      - { series: 'stream_knn_timers_total{job="stream-knn-unwatched"}', values: 0x333 }
+      - { series: 'stream_knn_join_waiting{job="stream-knn-unwatched"}', values: 500x333 }
+      - { series: 'stream_knn_timers_total{job="stream-knn-empty"}', values: 0+10x12 120x320 }
+      - { series: 'stream_knn_join_waiting{job="stream-knn-empty"}', values: 0x333 }
+    promql_expr_test:
+      - expr: group by (job) (ALERTS{alertname="StreamKnnTimersStopped", alertstate="firing"})
+        eval_time: 12h
+        exp_samples: []
+      - expr: group by (job) (ALERTS{alertname="StreamKnnTimersStopped", alertstate="firing"})
+        eval_time: 27h
+        exp_samples:
+          - { labels: '{job="stream-knn-bad"}', value: 1 }
+
+  - name: StreamKnnUpdatesSkipped - most find no item, not a few or other shards' updates
+    interval: 5m
+    input_series:
+      - { series: 'stream_knn_updates_skipped_total{job="stream-knn-bad"}', values: 0+100x30 }
+      - { series: 'stream_knn_updates_total{job="stream-knn-bad"}', values: 0+10x30 }
+      - { series: 'stream_knn_updates_skipped_total{job="stream-knn-fine"}', values: 0+20x30 }
+      - { series: 'stream_knn_updates_total{job="stream-knn-fine"}', values: 0+1000x30 }
+      - { series: 'stream_knn_updates_skipped_total{job="stream-knn-sharded"}', values: 0+100x30 }
+      - { series: 'stream_knn_updates_total{job="stream-knn-sharded"}', values: 0+20x30 }
+      - { series: 'stream_knn_keyed{job="stream-knn-sharded"}', values: 1x30 }
+    promql_expr_test:
+      - expr: group by (job) (ALERTS{alertname="StreamKnnUpdatesSkipped", alertstate="firing"})
+        eval_time: 30m
+        exp_samples: []
+      - expr: group by (job) (ALERTS{alertname="StreamKnnUpdatesSkipped", alertstate="firing"})
+        eval_time: 2h
+        exp_samples:
+          - { labels: '{job="stream-knn-bad"}', value: 1 }

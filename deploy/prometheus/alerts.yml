@@ -126,4 +126,41 @@ groups:
         expr: max by (job) (delta(stream_knn_drift_events_total[1h])) > 0
         labels: { severity: info }
         annotations:
-          summary: The horizon of {{ $labels.job }} collapsed; its log names the features that moved.
+          summary: The stream of {{ $labels.job }} has changed; its log names the features or the stage.
+
+  - name: stream-knn-items
+    rules:
+      - alert: StreamKnnDisruption
+        expr: max by (job) (stream_knn_disruptions) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Items of {{ $labels.job }} are held up; its log names the stage and the category.
+      - alert: StreamKnnManyAtRisk
+        expr: |
+          sum by (job) (stream_knn_items_at_risk)
+          / sum by (job) (stream_knn_join_waiting > 100) > 0.5
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: Of the items of {{ $labels.job }} that are not yet overdue, {{ $value | humanizePercentage }} are at risk.
+      - alert: StreamKnnTimersStopped
+        # Timers run on the outcomes, so a stalled feed silences the item alerts too.
+        expr: |
+          sum by (job) (increase(stream_knn_timers_total[1d])) == 0
+          and sum by (job) (increase(stream_knn_timers_total[1w])) > 0
+          and max by (job) (stream_knn_join_waiting) > 100
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: For a day, no timer has fired for the open items of {{ $labels.job }}.
+      - alert: StreamKnnUpdatesSkipped
+        # With fields.key, each shard also skips the other shards' updates.
+        expr: |
+          (sum by (job) (delta(stream_knn_updates_skipped_total[6h])) > 100)
+          > sum by (job) (delta(stream_knn_updates_total[6h]))
+          unless max by (job) (stream_knn_keyed) == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: Most updates of {{ $labels.job }} find no open item.

@@ -85,13 +85,16 @@ class Pipeline:
             self._take(_Underway(step.slices, applying))
         return any(each.has_work for each in buffers)
 
-    async def publish(self, result: StepResult, buffers: Sequence[PartitionBuffer] = ()) -> None:
-        """Send what no new message has brought about. `buffers` are those about to be read."""
+    async def publish(
+        self, work: Callable[[], StepResult], buffers: Sequence[PartitionBuffer] = ()
+    ) -> None:
+        """Send what no new message has brought about. `work` runs between two steps.
+
+        `buffers` are those that are about to be read.
+        """
         await self._room.acquire()
         slices = [PartitionSlice(b.partition, None, [], b.cursor, b.reply_from) for b in buffers]
-        done: asyncio.Future[StepResult] = asyncio.Future()
-        done.set_result(result)
-        self._take(_Underway(slices, done))
+        self._take(_Underway(slices, self._manager.on_engine_thread(work)))
 
     def _take(self, step: _Underway) -> None:
         self._steps.put_nowait(step)

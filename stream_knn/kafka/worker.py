@@ -21,7 +21,7 @@ from stream_knn.config import Config, load_config
 from stream_knn.kafka.cluster import Cluster
 from stream_knn.kafka.connection import client_options, finish_within, stop_clients
 from stream_knn.kafka.group.assignor import ShardAssignor
-from stream_knn.kafka.group.audit import Audit, Round
+from stream_knn.kafka.group.audit import Audit, Tenure
 from stream_knn.kafka.group.duties import Duties
 from stream_knn.kafka.group.member import GroupMember
 from stream_knn.kafka.group.standby import Standby
@@ -29,11 +29,11 @@ from stream_knn.kafka.health import PATIENCE_SECONDS, Health
 from stream_knn.kafka.offsets import Offsets
 from stream_knn.kafka.ops.monitor import Monitor
 from stream_knn.kafka.pipeline import Pipeline
-from stream_knn.kafka.shards.manager import HANDOVER_SECONDS, ShardManager
+from stream_knn.kafka.shards.manager import HANDOVER_SECONDS, ShardManager, assume_duties
 from stream_knn.kafka.shards.recovery import Assignment, Recovery
-from stream_knn.kafka.shards.shard import StepResult
 from stream_knn.kafka.shards.snapshotter import FLUSH_SECONDS, Snapshotter
 from stream_knn.kafka.sink.partitioner import partitions_of
+from stream_knn.kafka.source.alert_listing import AlertListing
 from stream_knn.kafka.source.awaited_labels import LabelClock
 from stream_knn.kafka.source.deserializer import Deserializer
 from stream_knn.kafka.source.fetcher import Fetcher
@@ -86,11 +86,12 @@ class Worker:
         self._pipeline = Pipeline(config, options, deserializer, manager, self.monitor)
         self._clients: list[Any] = [self._cluster, group, fetcher, offsets, self._pipeline.producer]
         self._standby: Standby | None = None
-        self._duties, self._audit = Duties(topology), None
+        self._duties, self._listing, self._audit = Duties(topology), None, None
         if config.watch is not None:
-            self._audit = Audit(config, options, health, manager)
+            self._listing = AlertListing(config, options, health)
+            self._audit = Audit(self._listing, manager)
             self._pipeline.on_closings = self._audit.note_closings
-            self._clients.append(self._audit)
+            self._clients.append(self._listing)
         self._assigned_tasks: list[asyncio.Task[None]] = []
         """Those that end with the assignment."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -135,8 +136,8 @@ class Worker:
         await self._manager.on_engine_thread(warm_up, lambda: log.info(COMPILING), config)
         await self._manager.on_engine_thread(load_own_kernels)
         await asyncio.gather(self._fetcher.start(), producer.start(), self._offsets.start())
-        if self._audit:
-            await self._audit.start()
+        if self._listing:
+            await self._listing.start()
         if topology.keyed:
             await self._start_sharding(topology.shard_count(self._cluster.counts))
         # Joining comes last, so that no query waits for a worker that cannot yet answer.
@@ -231,16 +232,14 @@ class Worker:
 
     async def _take_up_duties(self) -> None:
         """Have each shard speak for its items, beginning with what is still owed for them."""
-        pipeline, buffers, owed = self._pipeline, self._fetcher.buffers, StepResult.empty()
+        pipeline, buffers = self._pipeline, self._fetcher.buffers
         reply_from = {each.partition: each.reply_from for each in buffers}
-        for number, shard in self._manager.shards.items():
-            duty = self._duties.of_shard(number)
-            await self._manager.on_engine_thread(shard.assume, duty, reply_from, owed)
-        await pipeline.publish(owed, buffers)
+        duties = {shard: self._duties.of_shard(n) for n, shard in self._manager.shards.items()}
+        await pipeline.publish(partial(assume_duties, duties, reply_from), buffers)
         if self._audit:
             flush = partial(pipeline.flush, timers=False)
-            worker = Round(self._duties.of_shard(None), buffers, flush, pipeline.publish)
-            self._assigned_tasks.append(self._spawn(self._audit.run(worker)))
+            tenure = Tenure(self._duties.of_shard(None), buffers, flush, pipeline.publish)
+            self._assigned_tasks.append(self._spawn(self._audit.run(tenure)))
 
     def _cancel_assigned_tasks(self) -> None:
         while self._assigned_tasks:

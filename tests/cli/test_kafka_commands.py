@@ -49,6 +49,7 @@ SHARED = {"kafka": {"topics": {"queries": "events", "outcomes": "events"}}}
     [
         (LINE, ["topics"], 1, "connection refused"),
         (LINE, ["tail", "--bootstrap", "127.0.0.1:port"], 2, "write it as HOST:PORT"),
+        (LINE, ["tail", "--alerts"], 2, "no [watch]"),
         (LINE, ["run", "--http", "nowhere"], 2, "--http nowhere"),
         (LINE, ["run", "--state-dir", "line.toml"], 2, "cannot keep state in line.toml"),
         (LINE, ["send", "file.csv", "--as", "outcomes"], 2, "kafka.topics.outcomes"),

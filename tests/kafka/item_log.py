@@ -4,6 +4,7 @@ import numpy as np
 
 from stream_knn.backtest.timeline import Timeline
 from stream_knn.engine import Engine
+from stream_knn.state.directory import save_seed
 from tests.kafka.configs import START
 from tests.kafka.orders import DAY, write_csv
 
@@ -36,6 +37,14 @@ def created(id, seconds, days=3, **fields):
 
 def event(id, seconds, status):
     return {"id": id, "time": START + seconds, "status": status}
+
+
+def deliveries(seconds, name="d"):
+    """Enough orders, created and delivered on time, to carry the watermark to `seconds`."""
+    ids = [f"{name}{number}" for number in range(40)]
+    return [created(id, seconds - HOUR) for id in ids] + [
+        event(id, seconds, "delivered") for id in ids
+    ]
 
 
 def synthetic_log(orders, days=60, seed=5):
@@ -71,7 +80,7 @@ def send_log(service, events):
         service.send(role, chosen, partitioner="murmur2")
 
 
-def replayed(service, events):
+def replayed(service, events, *, as_seed=False):
     """The predictions and the alerts that one engine gives for these events."""
     engine, predictions, alerts = Engine(service.config), [], []
     file = write_csv(service.folder / "events.csv", events)
@@ -79,13 +88,17 @@ def replayed(service, events):
         results = engine.process(part.batch)
         predictions += [each.to_dict() for each in results.to_list()]
         alerts += [each.to_dict() for each in results.alerts.to_list()]
+    if as_seed:
+        save_seed(service.state, engine.state())
     return predictions, alerts
 
 
 def without_repeats(values):
-    """The first of each, in order. A repeat must be the same in every field."""
+    """The first of each prediction or alert, in order. A repeat must be the same in every field."""
     first = {}
     for each in values:
+        if "error" in each:
+            continue
         kind = each.get("trigger") or each.get("change")
         assert first.setdefault((each["id"], each["revision"], kind, each["time"]), each) == each
     return list(first.values())

@@ -23,9 +23,9 @@ from stream_knn.kafka.health import is_transient
 from stream_knn.kafka.marks import Duty, Mark, covers, offsets_of
 from stream_knn.kafka.offsets import Extent
 from stream_knn.kafka.shards.catalog import CopySummary
-from stream_knn.kafka.shards.manager import ShardManager, apply_step
+from stream_knn.kafka.shards.manager import ShardManager, apply_step, assume_duties
 from stream_knn.kafka.shards.recovery import Assignment, Recovery
-from stream_knn.kafka.shards.shard import Shard, StepResult
+from stream_knn.kafka.shards.shard import Shard
 from stream_knn.kafka.source.merge import merge_ready
 from stream_knn.kafka.topology import Counts
 from stream_knn.state.directory import SnapshotFiles
@@ -107,7 +107,7 @@ class Standby:
         """Apply the messages below `stops`. The shard's owner publishes what comes of them."""
         assignment = Assignment((), {}, {}, self._catalog.replied, {})
         await self._recovery.resume([shard], counts, assignment)
-        shard.assume(Duty(self._topology.shard_count(counts), {}), {}, StepResult.empty())
+        assume_duties({shard: Duty(self._topology.shard_count(counts), {})}, {})
         if shard.speaker:
             shard.speaker.delivered = stops
         fetcher, deadline = self._recovery.fetcher, time.monotonic() + _TURN_SECONDS

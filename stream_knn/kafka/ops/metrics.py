@@ -1,11 +1,14 @@
 """Presents the monitor's numbers as Prometheus metrics.
 
-Every label value comes from the config (topics, targets, features), never from a message.
+Label values come from the config (topics, targets, features). Only a stage's may come from a
+message, and there are at most `MAX_STAGES` of those, so no stream can make series without end.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
+from statistics import fmean
 from typing import Final
 
 from prometheus_client import Metric
@@ -13,10 +16,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from stream_knn.alert import CHANGES
 from stream_knn.kafka.ops.monitor import LATENCY_BOUNDS, Monitor
 from stream_knn.kafka.topology import Topology
 
 PREFIX: Final = "stream_knn_"
+MAX_STAGES: Final = 32
+_STAGE_LENGTH: Final = 64  # characters of a status
 
 # For each metric that sums a field of the engines' `Stats`: the field, and the help text.
 _ENGINE_COUNTERS: Final = {
@@ -25,15 +31,22 @@ _ENGINE_COUNTERS: Final = {
     "forgotten": ("forgotten", "Items forgotten."),
     "too_old": ("too_old", "Samples already past window.max_age when they came."),
     "untuned": ("untuned", "Samples learned too late to be scored as of their own time."),
-    "drift_events": ("drift_events", "Times the effective horizon collapsed."),
+    "drift_events": ("drift_events", "Times the effective horizon collapsed, or a pace fell."),
     "join_overdue": ("overdue", "Deadlines learned as missed before the outcome came."),
     "join_expired": ("expired", "Queries that left the join without an outcome."),
     "join_unmatched": ("unmatched", "Outcomes that left the join without a query."),
+    "updates": ("updated", "Updates that changed an open item."),
+    "updates_skipped": ("skipped_updates", "Updates and cancels that found no open item."),
+    "cancels": ("canceled", "Items canceled."),
 }
 _ENGINE_GAUGES: Final = {
     "models": ("models", "Models held: one, or one for each key."),
     "window_size": ("size", "Samples held."),
-    "join_waiting": ("waiting", "Queries waiting for an outcome."),
+    "join_waiting": ("waiting", "Open items that are not overdue."),
+    "items_overdue": ("past_due", "Open items that are overdue."),
+    "items_at_risk": ("at_risk", "Open items whose last alert was at_risk."),
+    "updates_early": ("early_updates", "Updates and cancels waiting for a query."),
+    "disruptions": ("disruptions", "Disruptions that are going on."),
 }
 
 
@@ -42,6 +55,7 @@ class WorkerCollector(Collector):
         self._monitor = monitor
         # Series start at zero, so that Prometheus sees their first increase.
         self._topics = dict.fromkeys(Topology(monitor.config).roles, 0)
+        self._stages: set[str] = set()
 
     def collect(self) -> Iterator[Metric]:
         yield from self._traffic()
@@ -57,6 +71,10 @@ class WorkerCollector(Collector):
         ):
             yield _labeled(CounterMetricFamily, name, text, "topic", topics | counts)
         yield _counter("predictions", "Predictions acknowledged.", monitor.predictions)
+        yield _counter("timers", "Those of them that a timer set off.", monitor.spoken["timer"])
+        changes = {change: monitor.spoken[change] for change in CHANGES}
+        yield _labeled(CounterMetricFamily, "alerts", "Alerts acknowledged.", "change", changes)
+        yield _counter("asks_unanswered", "Asks that found no open item.", monitor.unanswered)
         yield _counter("flagged", "Predictions with low support.", monitor.flagged)
         reasons = {"too_few_neighbors": 0, "far": 0, **monitor.reasons}
         yield _labeled(CounterMetricFamily, "low_support", "Flags raised.", "reason", reasons)
@@ -75,6 +93,7 @@ class WorkerCollector(Collector):
         yield _gauge("connected", "1 while a broker answers.", monitor.is_connected)
         lag = self._topics | monitor.lag()
         yield _labeled(GaugeMetricFamily, "lag", "Offsets not yet applied.", "topic", lag)
+        yield _gauge("keyed", "1 with fields.key.", monitor.config.fields.key is not None)
         yield _gauge("shards", "Shards held.", len(shards))
         yield _gauge("shards_outranked", "Shards with more history elsewhere.", monitor.outranked)
         yield _counter("rebalances", "Assignments received.", monitor.group.rebalances)
@@ -91,6 +110,10 @@ class WorkerCollector(Collector):
             yield _counter(name, text, monitor.total(field))
         for name, (field, text) in _ENGINE_GAUGES.items():
             yield _gauge(name, text, monitor.total(field))
+        open_items = monitor.total("waiting") + monitor.total("past_due")
+        yield _gauge("items_open", "Open items, overdue or not.", open_items)
+        text = "A stage's recent exits, over those that were expected."
+        yield _labeled(GaugeMetricFamily, "stage_pace", text, "stage", self._paces())
         yield _gauge("join_early", "Outcomes waiting for a query.", monitor.early)
         horizons = sum(each.horizon * each.models for each in stats)
         horizon = horizons / max(1, monitor.total("models"))
@@ -104,6 +127,18 @@ class WorkerCollector(Collector):
             ("baseline_loss", "The same for the running rate or mean."),
         ):
             yield _labeled(GaugeMetricFamily, name, text, "target", self._losses(name))
+
+    def _paces(self) -> dict[str, float]:
+        """Averaged over the shards, for the first stages that became common in this process."""
+        paces = defaultdict(list)
+        for stats in self._monitor.stats:
+            for status, pace in stats.paces.items():
+                if (stage := status[:_STAGE_LENGTH]) in self._stages or len(
+                    self._stages
+                ) < MAX_STAGES:
+                    self._stages.add(stage)
+                    paces[stage].append(pace)
+        return {stage: fmean(each) for stage, each in paces.items()}
 
     def _losses(self, field: str) -> dict[str, float]:
         losses = {}

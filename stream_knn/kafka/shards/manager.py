@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Final
@@ -12,6 +12,7 @@ from msgspec import structs
 
 from stream_knn.config import Config
 from stream_knn.errors import ConfigError, UserError
+from stream_knn.kafka.marks import Duty, Mark
 from stream_knn.kafka.shards.catalog import SnapshotCatalog
 from stream_knn.kafka.shards.item_homes import inherited_homes
 from stream_knn.kafka.shards.lineage import Lineage
@@ -125,6 +126,15 @@ async def _try_to_lock(files: Sequence[SnapshotFiles], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while (files := [each for each in files if not each.lock()]) and time.monotonic() < deadline:
         await asyncio.sleep(_LOCK_RETRY_SECONDS)
+
+
+def assume_duties(duties: Mapping[Shard, Duty], reply_from: Mark) -> StepResult:
+    """Have each shard speak for these items from now on. Returns what is still owed for them."""
+    result = StepResult.empty()
+    for shard, duty in duties.items():
+        for owed in shard.speaker.assume(duty, reply_from) if shard.speaker else ():
+            result.add(owed)
+    return result
 
 
 def apply_step(shards: Sequence[Shard], step: Step, emit: Emit | None = None) -> StepResult:

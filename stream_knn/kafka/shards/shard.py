@@ -14,7 +14,7 @@ from stream_knn.config import Config
 from stream_knn.engine import Engine
 from stream_knn.errors import ConfigError
 from stream_knn.kafka.cursors import Cursors, load_cursors
-from stream_knn.kafka.marks import Duty, Mark, offsets_of
+from stream_knn.kafka.marks import offsets_of
 from stream_knn.kafka.messages import Failure
 from stream_knn.kafka.shards.item_rows import ItemRows
 from stream_knn.kafka.shards.lineage import Lineage
@@ -108,11 +108,6 @@ class Shard:
 
     def note_change(self) -> None:
         self.unsaved_since = self.unsaved_since or time.monotonic()
-
-    def assume(self, duty: Duty, reply_from: Mark, result: StepResult) -> None:
-        """Speak for these items from now on, and add to `result` what is owed for them."""
-        for each in self.speaker.assume(duty, reply_from) if self.speaker else ():
-            result.add(each if isinstance(each, ShardOutput) else ShardAlerts(each, self.number))
 
     def apply(self, step: Step, result: StepResult, emit: Emit) -> None:
         """Give the engine this shard's part of a step. What is to be published goes to `emit`."""

@@ -24,9 +24,10 @@ from stream_knn.kafka.marks import Duty, Mark, covers
 from stream_knn.kafka.messages import Address
 from stream_knn.kafka.shards.item_homes import ItemHomes
 from stream_knn.kafka.shards.item_rows import ItemRows, at_or_past
+from stream_knn.kafka.shards.unconfirmed import Unconfirmed
 from stream_knn.kafka.shards.unsent import MAX_PREDICTIONS, KeptPredictions, Unsent, UnsentAlerts
 from stream_knn.kafka.sink.partitioner import partitions_of_texts
-from stream_knn.kafka.sink.serializer import ShardOutput
+from stream_knn.kafka.sink.serializer import ShardAlerts, ShardOutput
 from stream_knn.kafka.topology import Topology
 from stream_knn.prediction import BY_TIMER, BY_UPDATE, Predictions
 
@@ -45,6 +46,7 @@ class Speaker:
             self._homes = ItemHomes(config, shard, saved.get("homes"))
         self._keeps_predictions = Topology(config).keeps_predictions
         self._alerts = UnsentAlerts(saved.get("alerts"))
+        self.unconfirmed = Unconfirmed(config.has_stages, saved.get("unconfirmed"))
         self._predictions = Unsent[KeptPredictions](MAX_PREDICTIONS)
         self._predictions.begins = learned
         self.history_end: float = saved.get("history_end", -np.inf)
@@ -59,12 +61,12 @@ class Speaker:
         self._was_said: dict[int, Array] = {}
         self._is_left_to_others = np.empty(0, bool)
 
-    def assume(self, duty: Duty, reply_from: Mark) -> list[ShardOutput | Alerts]:
+    def assume(self, duty: Duty, reply_from: Mark) -> list[ShardOutput | ShardAlerts]:
         """Speak for other items from now on. Returns what is owed for them, in order."""
         self._duty, self._ahead = duty, dict(duty.marks)
         if self._alerts.begins and self._behind(self._alerts.begins):
             log.warning("more alerts were unsent than a shard keeps; the oldest may be missing")
-        owed: list[ShardOutput | Alerts] = []
+        owed: list[ShardOutput | ShardAlerts] = []
         for reached, kept in self._predictions:
             predictions = kept.output.predictions
             is_owed = np.where(
@@ -72,10 +74,12 @@ class Speaker:
                 np.isin(self._partitions_of(predictions.ids), self._behind(reached)),
                 at_or_past(kept.partitions, kept.origins, kept.offsets, reply_from),
             )
-            owed += [kept.output.take(np.flatnonzero(is_owed))] if is_owed.any() else []
+            if is_owed.any():
+                owed.append(kept.output.take(np.flatnonzero(is_owed)))
         for reached, alerts in self._alerts:
             is_owed = np.isin(self._partitions_of(alerts.ids), self._behind(reached))
-            owed += [alerts.take(np.flatnonzero(is_owed))] if is_owed.any() else []
+            if is_owed.any():
+                owed.append(ShardAlerts(alerts.take(np.flatnonzero(is_owed)), self._shard))
         return owed
 
     def _behind(self, offsets: Mark) -> list[int]:
@@ -132,7 +136,6 @@ class Speaker:
                 said[number] = ~np.logical_or.accumulate(is_unsaid & changes)
             if number not in said or covers(reached, mark):
                 del self._ahead[number]
-        self._is_rebuilding &= bool(self._ahead) or not self._duty.marks
         return said
 
     def publish(self, rows: ItemRows, part: Predictions) -> tuple[ShardOutput, Alerts]:
@@ -145,10 +148,12 @@ class Speaker:
             updates = np.flatnonzero(triggers == BY_UPDATE)
             is_own[updates] &= ~self._homes.is_elsewhere(part.ids[updates])
         if len(timers := np.flatnonzero(is_timer)):
-            shares = self._share_out(part.ids[timers], part.moments["time"][timers], at[timers])
-            is_own[timers], is_left[timers] = shares
+            is_news = self._is_news(ids := part.ids[timers], part.moments["time"][timers])
+            is_own[timers], is_left[timers] = self._share_out(ids, is_news, at[timers])
         if len(alerts):
-            own, left = self._share_out(alerts.ids, alerts.entries["time"], alerts.entries["row"])
+            is_news = self._is_news(alerts.ids, alerts.entries["time"])
+            own, left = self._share_out(alerts.ids, is_news, alerts.entries["row"])
+            self.unconfirmed.note(alerts, is_news & ~own, self._is_rebuilding)
             if (own | left).any():
                 self._alerts.add(self._reached, alerts.take(np.flatnonzero(own | left)))
             alerts = alerts.take(np.flatnonzero(own))
@@ -163,11 +168,13 @@ class Speaker:
             self._predictions.add(self._reached, kept)
         return output if is_own.all() else output.take(np.flatnonzero(is_own)), alerts
 
-    def _share_out(self, ids: Array, times: Array, causes: Array) -> tuple[Array, Array]:
+    def _is_news(self, ids: Array, times: Array) -> Array:
+        """bool [n]: the timers or alerts that are not a warm start's history, or its copies."""
+        is_news: Array = ~(times < self.history_end)
+        return is_news if self._homes is None else is_news & ~self._homes.is_elsewhere(ids)
+
+    def _share_out(self, ids: Array, is_news: Array, causes: Array) -> tuple[Array, Array]:
         """Of timers or alerts, those that this worker is to send, and those that another is."""
-        is_news = ~(times < self.history_end)
-        if self._homes is not None:
-            is_news &= ~self._homes.is_elsewhere(ids)
         if (
             self._shard is None
             and len(self._duty.marks) == self._duty.partitions
@@ -176,12 +183,13 @@ class Speaker:
             return is_news, np.zeros(len(ids), bool)
         partitions = self._partitions_of(ids)
         for number, was_said in self._was_said.items():
-            is_news &= ~(was_said[causes] & (partitions == number))
+            is_news = is_news & ~(was_said[causes] & (partitions == number))
         is_own = np.isin(partitions, list(self._duty.marks))
         return is_news & is_own, is_news & ~is_own
 
     def end_step(self, rows: ItemRows) -> None:
         batch = rows.records.batch
+        self._is_rebuilding &= bool(self._ahead) or not self._duty.marks
         self._release()
         if len(forgotten := batch.ids[batch.roles == FORGET]):
             self._alerts.erase(set(forgotten.tolist()))
@@ -196,6 +204,7 @@ class Speaker:
         self._release()
         return {
             "alerts": self._alerts.state(),
+            "unconfirmed": self.unconfirmed.state(),
             "homes": self._homes and self._homes.state(),
             "history_end": self.history_end,
         }

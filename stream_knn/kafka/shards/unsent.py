@@ -42,7 +42,7 @@ class Unsent[T: (Alerts, KeptPredictions)]:
     """A bounded queue. Each entry has the offsets that the shard had reached when it was made.
 
     Replicas may merge live partitions in different orders, so one may raise an alert on an earlier
-    message than another does. Only a mark that covers all of an entry's offsets is proof of it.
+    message than another does. So an entry stays until the marks cover all of its offsets.
     """
 
     def __init__(self, limit: int) -> None:
@@ -79,10 +79,8 @@ class UnsentAlerts(Unsent[Alerts]):
     def __init__(self, saved: dict[str, Any] | None) -> None:
         super().__init__(MAX_ALERTS)
         if saved:
-            statuses = None if saved["statuses"] is None else np.array(saved["statuses"], object)
-            ids, entries = np.array(saved["ids"], object), AlertEntry.restore(saved["entries"])
             reached = {TopicPartition(*partition): at for *partition, at in saved["reached"]}
-            self.add(reached, Alerts(ids, statuses, entries))
+            self.add(reached, restore_alerts(saved))
 
     def erase(self, ids: Collection[str]) -> None:
         for at, (reached, alerts) in enumerate(list(self)):
@@ -93,10 +91,15 @@ class UnsentAlerts(Unsent[Alerts]):
     def state(self) -> dict[str, Any] | None:
         if not self._entries:
             return None
-        alerts = Alerts.concatenate([alerts for _, alerts in self])
-        return {
-            "reached": [[*partition, at] for partition, at in self._entries[-1][0].items()],
-            "ids": alerts.ids.tolist(),
-            "statuses": None if alerts.statuses is None else alerts.statuses.tolist(),
-            "entries": alerts.entries,
-        }
+        reached = [[*partition, at] for partition, at in self._entries[-1][0].items()]
+        return save_alerts(Alerts.concatenate([each for _, each in self])) | {"reached": reached}
+
+
+def save_alerts(alerts: Alerts) -> dict[str, Any]:
+    statuses = None if alerts.statuses is None else alerts.statuses.tolist()
+    return {"ids": alerts.ids.tolist(), "statuses": statuses, "entries": alerts.entries}
+
+
+def restore_alerts(saved: dict[str, Any]) -> Alerts:
+    statuses = None if saved["statuses"] is None else np.array(saved["statuses"], object)
+    return Alerts(np.array(saved["ids"], object), statuses, AlertEntry.restore(saved["entries"]))

@@ -74,3 +74,13 @@ def test_an_error_reply_gives_up_a_huge_key_and_then_the_end_of_its_cause(codec)
     smaller = Serializer(config).truncate(config.kafka.topics.predictions, message, 200)
     assert smaller[0] == b"q" and 190 < size_of(smaller) <= 200
     assert cause.startswith(decode(smaller[1])["error"])
+
+
+def test_a_prediction_keeps_its_eta_to_the_last():
+    config, eta = configure(kafka={"format": "json"}), dict.fromkeys(("p10", "p50", "p90"), "soon")
+    late = {"value": "1", "probabilities": {"0": 0.4, "1": 0.6}, "eta": eta}
+    neighbors = {"ids": ["n" * 500], "distances": [0.0], "labels": {"late": [None]}}
+    value = json.dumps({"id": "q", "targets": {"late": late}, "neighbors": neighbors}).encode()
+    _, cut, _ = Serializer(config).truncate(config.kafka.topics.predictions, (b"q", value, []), 190)
+    kept = json.loads(cut)["targets"]["late"]
+    assert kept["eta"] == eta and len(kept["probabilities"]) < 2

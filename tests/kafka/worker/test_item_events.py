@@ -1,6 +1,7 @@
 """Updates, asks, cancels, timers and alerts, through one worker."""
 
 import json
+from datetime import UTC, datetime
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.kafka.item_log import (
     TEXTBOOK,
     WATCHED,
     created,
+    deliveries,
     event,
     replayed,
     send_log,
@@ -19,14 +21,6 @@ from tests.kafka.item_log import (
 from tests.kafka.orders import DAY
 
 pytestmark = pytest.mark.usefixtures("kafka")
-
-
-def deliveries(seconds, name="d"):
-    """Enough orders, created and delivered on time, to carry the watermark to `seconds`."""
-    ids = [f"{name}{number}" for number in range(40)]
-    return [created(id, seconds - HOUR) for id in ids] + [
-        event(id, seconds, "delivered") for id in ids
-    ]
 
 
 async def test_one_topic_that_serves_every_role_gives_the_results_of_a_replay(service):
@@ -73,21 +67,22 @@ async def test_events_count_on_any_topic_and_an_ask_for_no_open_item_gets_an_err
     assert orders.count("dead_letters") == 0
 
 
-async def test_a_stalled_outcomes_feed_raises_no_alert(service):
-    orders = service(WATCHED | TEXTBOOK)
-    waiting = [created(f"w{day}", day * DAY) for day in range(1, 30)]
-    updates = [event(f"w{day}", day * DAY + HOUR, "packed") for day in range(1, 30)]
-    send_log(orders, deliveries(HOUR) + sorted(waiting + updates, key=lambda each: each["time"]))
+async def test_a_stalled_outcomes_feed_raises_no_alert_and_no_later_timer(service):
+    """Every order takes one day of its three, but the last hundred outcomes are never sent."""
+    orders, events = service(WATCHED | {"watch": {"every": "6h"}}), []
+    for number in range(300):
+        id, began = f"o{number}", number * HOUR
+        events += [created(id, began, km=number % 50), event(id, began + 60, "packed")]
+        events += [event(id, began + DAY + number % 7 * 600, "delivered")] * (number < 200)
+    send_log(orders, sorted(events, key=lambda each: each["time"]))
 
     async with orders.worker():
         await orders.until(orders.is_committed)
-        assert orders.count("alerts") == 0
-        assert "timer" not in {each["trigger"] for each in orders.read().to_end().values}
 
-        send_log(orders, deliveries(40 * DAY, "later")[:40])
-        await orders.until(orders.is_committed)
-        send_log(orders, deliveries(40 * DAY, "later")[40:])
-        await orders.until(lambda: len(orders.read("alerts").first) >= len(waiting))
+    assert orders.count("alerts") == 0
+    timers = [each for each in orders.read().to_end().values if each["trigger"] == "timer"]
+    last_outcome = datetime.fromtimestamp(START + 200 * HOUR + DAY, UTC)
+    assert timers and all(datetime.fromisoformat(each["time"]) < last_outcome for each in timers)
 
 
 async def test_a_cancel_that_is_read_ahead_keeps_its_item_from_being_overdue(service):

@@ -5,14 +5,19 @@ import re
 import shutil
 import subprocess
 import urllib.parse
+from collections import Counter
 
 import numpy as np
 import pytest
+from prometheus_client import generate_latest
 
 from stream_knn.kafka.ops import monitor
+from stream_knn.kafka.ops.metrics import WorkerCollector
 from tests.brokers.apache import free_port
 from tests.brokers.service import ROOT, fetch
 from tests.kafka.configs import JOINED, LINE, queries, samples
+from tests.kafka.item_log import WATCHED, created, event, replayed, send_log, synthetic_log
+from tests.kafka.orders import DAY
 
 ADAPTIVE = {"features": {"x": "number"}, "targets": {"y": "class"}}
 
@@ -87,3 +92,53 @@ async def test_a_worker_is_not_ready_until_it_has_caught_up(service):
         assert worker.monitor.messages.total() == 30_000
     assert states == {"starting", "catching up"}
     assert worker.monitor.why_unready == "stopping"
+
+
+def exported(worker):
+    lines = generate_latest(WorkerCollector(worker.monitor)).decode().splitlines()
+    pairs = (line.removeprefix("stream_knn_").rpartition(" ") for line in lines if line[0] != "#")
+    return {series: float(value) for series, _, value in pairs}
+
+
+async def test_the_metrics_count_what_happened_to_the_items(service):
+    orders, events = service(WATCHED), synthetic_log(300)[:-60]
+    predictions, alerts = replayed(orders, events)
+    statuses = Counter(each["status"] for each in events)
+    standings = Counter({each["id"]: each["change"] for each in alerts}.values())
+    send_log(orders, events)
+    expected = {
+        "items_open": statuses["created"] - statuses["delivered"] - statuses["canceled"],
+        "items_at_risk": standings["at_risk"],
+        "updates_total": statuses["packed"] + statuses["shipped"],
+        "cancels_total": statuses["canceled"],
+        "predictions_total": len(predictions),
+        "timers_total": sum(each["trigger"] == "timer" for each in predictions),
+        "latency_seconds_count": sum(each["trigger"] != "timer" for each in predictions),
+    }
+    for change, count in Counter(each["change"] for each in alerts).items():
+        expected[f'alerts_total{{change="{change}"}}'] = count
+
+    async with orders.worker() as worker:
+        await orders.until(orders.is_committed)
+        await orders.until(lambda: worker.monitor.total("updated") == expected["updates_total"])
+        await orders.until(lambda: expected.items() <= exported(worker).items())
+        assert 'stage_pace{stage="shipped"}' in exported(worker)
+
+
+async def test_a_disruption_is_logged_with_its_stage_category_and_pace(service, caplog):
+    """From day 20 on, one of four carriers delivers nothing."""
+    orders, chance, events = service(WATCHED), np.random.default_rng(1), []
+    for number in range(3000):
+        id, began, carrier = f"o{number}", number * 720, ("a", "b", "c", "slow\nco")[number % 4]
+        ended = began + round(DAY * chance.uniform(1, 2.5))
+        events += [created(id, began, carrier=carrier), event(id, began + 600, "shipped")]
+        if ended < (20 if number % 4 == 3 else 25) * DAY:
+            events.append(event(id, ended, "delivered"))
+    send_log(orders, sorted(events, key=lambda each: each["time"]))
+
+    async with orders.worker() as worker:
+        await orders.until(lambda: orders.is_committed() and worker.monitor.total("disruptions"))
+        assert exported(worker)["disruptions"] >= 1
+
+    line = r"disruption: items leave the stage 'shipped' at 0\.\d\d of their usual pace, where "
+    assert re.search(line + re.escape(r"carrier is 'slow\nco'"), caplog.text)
