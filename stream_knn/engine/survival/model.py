@@ -19,17 +19,19 @@ from stream_knn.engine.survival import admission
 from stream_knn.engine.survival.admission import admit_spells, index_spells
 from stream_knn.engine.survival.answers import TimedStats
 from stream_knn.engine.survival.context import SurvivalContext
-from stream_knn.engine.survival.disruptions import active, find_disruptions
 from stream_knn.engine.survival.forecast import forecast_items
-from stream_knn.engine.survival.refit import no_stages, refit_stages
 from stream_knn.engine.survival.spells import (
     PROMISE,
     STAGE,
+    Spell,
     SpellColumns,
     SpellWindow,
     SurvivalStatus,
+    spell_points,
 )
-from stream_knn.engine.survival.stages import Disruption, Stage, Stages, TrendColumn
+from stream_knn.engine.survival.stages.disruptions import active, find_disruptions
+from stream_knn.engine.survival.stages.refit import no_stages, refit_stages
+from stream_knn.engine.survival.stages.table import Disruption, Stage, Stages, TrendColumn
 from stream_knn.engine.survival.tracks import Tracks
 from stream_knn.features.distance import build_distance, find_units
 from stream_knn.features.scaling import Fence, Scales, estimate_scales
@@ -44,15 +46,18 @@ from stream_knn.structs import assign
 # The changes between two reviews, and between two refits: a share of the window, within bounds.
 _REVIEW_GAP: Final = 1 / 32, 8, 256
 _REFIT_GAP: Final = 1 / 2, 8, 3072
+_EXPIRY_STEPS: Final = 4  # expired spells are erased this often in each `max_age`
 _SCALE_ROWS: Final = 1024
 _FEW_SPELLS: Final = 256  # with fewer, forgetting one is followed by a refit
 # Open items may fill this share of the window, so that it spans about eight usual waits. A small
 # window lets them have up to half, but no more than so many spells.
-_OPEN_SHARE: Final = 1 / 8
+_OPEN_SHARE: Final = 1 / 4
+_LEAST_ROOM: Final = 1 / 32
 _OPEN_ANYWAY: Final = 1024
 # Spells are mature as far as the last run of this many of which this share has closed.
 _MATURE_RUN: Final = 64
 _MATURE_SHARE: Final = 0.9
+_YOUNG_SHARE: Final = 0.08  # of the spells count as newer in any case
 _STAGE_DISTANCE: Final = 30.0  # between two stages, in typical distances
 
 
@@ -69,9 +74,7 @@ class SurvivalModel:
     def _begin(self) -> None:
         context, config = self._context, self._context.config
         max_age = config.window.max_age or np.inf
-        # With no limit on age, no reading of the clock lies an infinite time after the last refit.
-        refit_at = -np.inf if config.window.max_age else 0.0
-        self._status = SurvivalStatus.new(size=context.size, max_age=max_age, refit_at=refit_at)
+        self._status = SurvivalStatus.new(size=context.size, max_age=max_age)
         self.window = SpellWindow(context.encoding, len(config.targets), self._status)
         self.stats = TimedStats.new(len(config.targets))
         self.stages, self._gains = no_stages(context.encoding), np.ones(len(context.encoding.names))
@@ -133,13 +136,16 @@ class SurvivalModel:
         status, window = self._status, self.window
         changes, now = status["changes"].item(), status["now"].item()
         status["next_review"] = changes + _gap(_REVIEW_GAP, window.live)
+        if clock > status["next_expiry"].item():
+            self._expire(clock)
         if changes >= status["next_refit"].item():
             status["next_refit"] = changes + _gap(_REFIT_GAP, window.live)
-            self._expire(clock)
             self._refit(now)
         spells = window.spells[window.span]
         is_open = (spells["closed"] == np.inf) & (spells["is_gone"] == 0)
-        status["mature"] = window.lo + _mature_count(is_open)
+        status["mature"] = window.lo + min(
+            _mature_count(is_open), int(len(is_open) * (1 - _YOUNG_SHARE))
+        )
         status["kept_share"] = self._share_to_keep(spells[is_open], now)
         if self._context.config.model.adaptive:
             self._look_for_disruptions(now)
@@ -151,16 +157,16 @@ class SurvivalModel:
         """Overdue items are left out of the count, since some may never end."""
         size = self._context.size
         allowed = max(_OPEN_SHARE * size, min(size / 2, _OPEN_ANYWAY))
-        return float(
-            allowed / max(open_spells["stands_for"][~(open_spells["due"] < now)].sum(), allowed)
-        )
+        count = open_spells["stands_for"][~(open_spells["due"] < now)].sum()
+        # However fast their number grows, they must not push out the oldest before those can end.
+        room = np.clip(2 * (1 - len(open_spells) / size), _LEAST_ROOM, 1)
+        return float(room * allowed / max(count, allowed))
 
     def _expire(self, clock: float) -> None:
         """Erase the spells that are too old, which answers have already been passing over."""
         status, window = self._status, self.window
-        if (max_age := status["max_age"].item()) == np.inf:
-            return
-        status["refit_at"], rows = clock, window.live_rows()
+        max_age, rows = status["max_age"].item(), window.live_rows()
+        status["next_expiry"] = clock + max_age / _EXPIRY_STEPS
         if len(rows := rows[window.spells["closed"][rows] < clock - max_age]):
             status["version"] += 1
             status["live"] -= len(rows)
@@ -180,7 +186,7 @@ class SurvivalModel:
             )
             self._gains = self._gains if context.encoding.cosine else gains
         self._set_distance()
-        if context.config.model.index != "auto" or context.encoding.is_long.any():
+        if context.encoding.is_long.any():  # Otherwise exact search is the faster, by far.
             name = choose_index(context.config, self._metric, window.live, self.index, np.empty(0))
             if name != self.index.name:
                 self._begin_index(name)
@@ -291,6 +297,9 @@ class SurvivalModel:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
+        if "fitted" not in state:
+            self._adopt(state)
+            return
         assign(self._status, state["status"])
         assign(self.stats, state["stats"])
         self.window.restore(state["window"])
@@ -309,6 +318,32 @@ class SurvivalModel:
         self._set_distance()
         self._begin_index(fitted["index"]["name"])
         self.index.restore(fitted["index"])
+
+    def _adopt(self, state: dict[str, Any]) -> None:
+        """Take the newest of some spells whose points have only the features, and fit all."""
+        context, status, config = self._context, self._status, self._context.config
+        window = {name: each[-context.size :] for name, each in state["window"].items()}
+        window["spells"] = spells = Spell.restore(window["spells"])
+        headers, promises = window["headers"], np.full(len(spells), np.nan)
+        if config.deadlines:
+            promises = (
+                window["labels"][:, list(config.targets).index(config.deadlines[0])]
+                - headers["time"]
+            )
+        window["scalars"] = spell_points(
+            context.sources, window["scalars"], promises, spells["stage"]
+        )
+        for name in ("hi", "version", "ends", "now", "first_status"):
+            status[name] = state["status"][name]
+        status["lo"], status["live"] = (
+            status["hi"] - len(spells),
+            np.count_nonzero(spells["is_gone"] == 0),
+        )
+        status["next_refit"] = 0
+        assign(self.stats, state["stats"])
+        self.window.restore(window)
+        self._index_ids()
+        self._review(headers["label_clock"].max(initial=-np.inf))
 
 
 def _mature_count(is_open: Array) -> int:
