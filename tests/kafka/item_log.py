@@ -10,6 +10,7 @@ from tests.kafka.orders import DAY, write_csv
 
 HOUR = 3600
 SHOPS = 8
+_ORDERS_A_DAY = 40  # so that the watermark, which lags by 24 outcomes, passes most ticks
 WATCHED = {
     "features": {"km": "number", "carrier": "category"},
     "targets": {"late": "deadline"},
@@ -47,9 +48,9 @@ def deliveries(seconds, name="d"):
     ]
 
 
-def synthetic_log(orders, days=60, seed=5):
+def synthetic_log(orders, seed=5):
     """Events in the order of their times, no two of which are equal."""
-    chance, events = np.random.default_rng(seed), []
+    chance, events, days = np.random.default_rng(seed), [], orders / _ORDERS_A_DAY
     for number, began in enumerate(np.sort(chance.uniform(0, days * DAY, orders)).tolist()):
         id, km, carrier = f"o{number}", round(chance.uniform(10, 1000)), int(chance.integers(4))
         took = DAY * (0.5 + km / (300 + 150 * carrier) + chance.exponential(0.6))

@@ -52,10 +52,10 @@ def wait_until_shared(service, workers):
 
 
 def test_a_backlog_gives_the_results_of_a_replay_across_kills(service):
-    orders, events = service(WATCHED), synthetic_log(3000)
+    orders, events = service(WATCHED), synthetic_log(1500)
     predictions, alerts = replayed(orders, events)
     send_log(orders, events)
-    small_steps = QUICK | {"stream_knn.kafka.source.merge.STEP_BYTES": 100_000}
+    small_steps = QUICK | {"stream_knn.kafka.source.merge.STEP_BYTES": 50_000}
 
     for share in (0.2, 0.6):
         worker = orders.fork("--snapshot-every", 0.05, constants=small_steps)
@@ -140,7 +140,7 @@ def test_shards_answer_each_event_once_wherever_it_comes_and_lose_none_in_a_kill
             total += part
     for found, expected in zip(published(orders), wanted, strict=True):
         unasked = [each for each in found if each.get("trigger") != "ask"]
-        assert by_item(without_repeats(unasked)) == by_item(expected)
+        assert expected and by_item(without_repeats(unasked)) == by_item(expected)
     assert answered()["never", None] == 1
     assert answered() >= asked(events)
 
@@ -161,7 +161,7 @@ async def test_a_rebuild_sends_no_history_and_goes_on_from_there(service, table)
 
 
 async def test_a_warm_start_sends_no_history_though_the_topics_hold_it(service):
-    orders, events = service(WATCHED | {"join": {"max_age": "10d"}}), synthetic_log(400)
+    orders, events = service(WATCHED | {"join": {"max_age": "4d"}}), synthetic_log(600)
     history = events[: len(events) * 3 // 4]
     said = {
         (v["id"], v["revision"]) for part in replayed(orders, history, as_seed=True) for v in part
