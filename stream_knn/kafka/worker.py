@@ -8,7 +8,6 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -21,25 +20,23 @@ from stream_knn.config import Config, load_config
 from stream_knn.kafka.cluster import Cluster
 from stream_knn.kafka.connection import client_options, finish_within, stop_clients
 from stream_knn.kafka.group.assignor import ShardAssignor
-from stream_knn.kafka.group.audit import Audit, Tenure
-from stream_knn.kafka.group.duties import Duties
 from stream_knn.kafka.group.member import GroupMember
 from stream_knn.kafka.group.standby import Standby
 from stream_knn.kafka.health import PATIENCE_SECONDS, Health
 from stream_knn.kafka.offsets import Offsets
 from stream_knn.kafka.ops.monitor import Monitor
 from stream_knn.kafka.pipeline import Pipeline
-from stream_knn.kafka.shards.manager import HANDOVER_SECONDS, ShardManager, assume_duties
+from stream_knn.kafka.shards.manager import HANDOVER_SECONDS, ShardManager
 from stream_knn.kafka.shards.recovery import Assignment, Recovery
 from stream_knn.kafka.shards.snapshotter import FLUSH_SECONDS, Snapshotter
 from stream_knn.kafka.sink.partitioner import partitions_of
-from stream_knn.kafka.source.alert_listing import AlertListing
 from stream_knn.kafka.source.awaited_labels import LabelClock
 from stream_knn.kafka.source.deserializer import Deserializer
 from stream_knn.kafka.source.fetcher import Fetcher
 from stream_knn.kafka.source.key_registry import KeyRegistry
 from stream_knn.kafka.source.merge_order import merge_order
 from stream_knn.kafka.source.record_batches import whole_messages
+from stream_knn.kafka.speaking import Speaking
 from stream_knn.kafka.topology import Counts, Topology
 from stream_knn.warm_up import COMPILING, warm_up
 
@@ -86,12 +83,8 @@ class Worker:
         self._pipeline = Pipeline(config, options, deserializer, manager, self.monitor)
         self._clients: list[Any] = [self._cluster, group, fetcher, offsets, self._pipeline.producer]
         self._standby: Standby | None = None
-        self._duties, self._listing, self._audit = Duties(topology), None, None
-        if config.watch is not None:
-            self._listing = AlertListing(config, options, health)
-            self._audit = Audit(self._listing, manager)
-            self._pipeline.on_closings = self._audit.note_closings
-            self._clients.append(self._listing)
+        self._speaking = Speaking(topology, options, health, manager, self._pipeline)
+        self._clients.append(self._speaking)
         self._assigned_tasks: list[asyncio.Task[None]] = []
         """Those that end with the assignment."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -136,8 +129,7 @@ class Worker:
         await self._manager.on_engine_thread(warm_up, lambda: log.info(COMPILING), config)
         await self._manager.on_engine_thread(load_own_kernels)
         await asyncio.gather(self._fetcher.start(), producer.start(), self._offsets.start())
-        if self._listing:
-            await self._listing.start()
+        await self._speaking.start()
         if topology.keyed:
             await self._start_sharding(topology.shard_count(self._cluster.counts))
         # Joining comes last, so that no query waits for a worker that cannot yet answer.
@@ -201,7 +193,7 @@ class Worker:
         self._topology.check_partitions(counts)
         self._cancel_assigned_tasks()
         await pipeline.flush()
-        self._advance_marks()
+        self._speaking.advance_marks()
         numbers = self._topology.shards(owned)
         await self._snapshotter.release_all_but(numbers)
         await manager.assign_shards(numbers)
@@ -213,9 +205,9 @@ class Worker:
                 await self._recovery.check_rebuildable(shard, counts, manager.files[number].damaged)
         commits = await self._offsets.committed(self._topology.partitions(counts))
         pipeline.spoken = {}
-        self._duties.reassign(owned, commits, counts)
+        self._speaking.duties.reassign(owned, commits, counts)
         replies = commits.cursors, pipeline.delivered, manager.catalog.replied
-        assignment = Assignment(owned, *replies, self._duties.marks)
+        assignment = Assignment(owned, *replies, self._speaking.duties.marks)
         pipeline.delivered = await self._recovery.resume(
             manager.shards.values(), counts, assignment
         )
@@ -223,23 +215,12 @@ class Worker:
         if assignor.is_misreported():
             self._group.rejoin()
             return
-        if self._topology.follows_items:
-            await self._take_up_duties()
+        await self._speaking.take_up_duties(self._fetcher.buffers)
         self._assigned = rebalance, counts
         self.monitor.note_assignment(owned)
+        self._assigned_tasks.append(self._spawn(self._speaking.audit(self._fetcher.buffers)))
         if self._standby:
             self._assigned_tasks.append(self._spawn(self._stand_by(self._standby, counts)))
-
-    async def _take_up_duties(self) -> None:
-        """Have each shard speak for its items, beginning with what is still owed for them."""
-        pipeline, buffers = self._pipeline, self._fetcher.buffers
-        reply_from = {each.partition: each.reply_from for each in buffers}
-        duties = {shard: self._duties.of_shard(n) for n, shard in self._manager.shards.items()}
-        await pipeline.publish(partial(assume_duties, duties, reply_from), buffers)
-        if self._audit:
-            flush = partial(pipeline.flush, timers=False)
-            tenure = Tenure(self._duties.of_shard(None), buffers, flush, pipeline.publish)
-            self._assigned_tasks.append(self._spawn(self._audit.run(tenure)))
 
     def _cancel_assigned_tasks(self) -> None:
         while self._assigned_tasks:
@@ -268,15 +249,8 @@ class Worker:
     async def _commit(self) -> None:
         if self._assigned and self._assigned[0] == self._group.rebalances:
             self._snapshotter.note_replies(self._pipeline.delivered)
-            self._advance_marks()
-            await self._group.commit(self._pipeline.delivered, self._duties.spelled())
-
-    def _advance_marks(self) -> None:
-        if self._topology.follows_items:
-            self._duties.advance(self._pipeline.spoken)
-        for number, shard in self._manager.shards.items():
-            if shard.speaker:
-                shard.speaker.delivered = self._duties.delivered(number)
+            self._speaking.advance_marks()
+            await self._group.commit(self._pipeline.delivered, self._speaking.duties.spelled())
 
     async def _ask_peers(self) -> None:
         """Note how far the other workers have replied and spoken."""
@@ -285,7 +259,7 @@ class Worker:
             commits = await self._offsets.committed(partitions)
             self._snapshotter.note_replies(commits.cursors | self._pipeline.delivered)
             if assigned and assigned is self._assigned:
-                self._duties.hear(commits, self._pipeline.delivered)
+                self._speaking.duties.hear(commits, self._pipeline.delivered)
 
     async def _watch(self) -> None:
         """Notice each way in which a client waits in silence."""
