@@ -4,11 +4,13 @@ import numpy as np
 
 from stream_knn.backtest.timeline import Timeline
 from stream_knn.engine import Engine
+from stream_knn.state.directory import save_seed
 from tests.kafka.configs import START
 from tests.kafka.orders import DAY, write_csv
 
 HOUR = 3600
 SHOPS = 8
+_ORDERS_A_DAY = 40  # so that the watermark, which lags by 24 outcomes, passes most ticks
 WATCHED = {
     "features": {"km": "number", "carrier": "category"},
     "targets": {"late": "deadline"},
@@ -38,9 +40,17 @@ def event(id, seconds, status):
     return {"id": id, "time": START + seconds, "status": status}
 
 
-def synthetic_log(orders, days=60, seed=5):
+def deliveries(seconds, name="d"):
+    """Enough orders, created and delivered on time, to carry the watermark to `seconds`."""
+    ids = [f"{name}{number}" for number in range(40)]
+    return [created(id, seconds - HOUR) for id in ids] + [
+        event(id, seconds, "delivered") for id in ids
+    ]
+
+
+def synthetic_log(orders, seed=5):
     """Events in the order of their times, no two of which are equal."""
-    chance, events = np.random.default_rng(seed), []
+    chance, events, days = np.random.default_rng(seed), [], orders / _ORDERS_A_DAY
     for number, began in enumerate(np.sort(chance.uniform(0, days * DAY, orders)).tolist()):
         id, km, carrier = f"o{number}", round(chance.uniform(10, 1000)), int(chance.integers(4))
         took = DAY * (0.5 + km / (300 + 150 * carrier) + chance.exponential(0.6))
@@ -71,7 +81,7 @@ def send_log(service, events):
         service.send(role, chosen, partitioner="murmur2")
 
 
-def replayed(service, events):
+def replayed(service, events, *, as_seed=False):
     """The predictions and the alerts that one engine gives for these events."""
     engine, predictions, alerts = Engine(service.config), [], []
     file = write_csv(service.folder / "events.csv", events)
@@ -79,13 +89,17 @@ def replayed(service, events):
         results = engine.process(part.batch)
         predictions += [each.to_dict() for each in results.to_list()]
         alerts += [each.to_dict() for each in results.alerts.to_list()]
+    if as_seed:
+        save_seed(service.state, engine.state())
     return predictions, alerts
 
 
 def without_repeats(values):
-    """The first of each, in order. A repeat must be the same in every field."""
+    """The first of each prediction or alert, in order. A repeat must be the same in every field."""
     first = {}
     for each in values:
+        if "error" in each:
+            continue
         kind = each.get("trigger") or each.get("change")
         assert first.setdefault((each["id"], each["revision"], kind, each["time"]), each) == each
     return list(first.values())
