@@ -126,8 +126,8 @@ def test_timers_and_alerts_wait_until_they_are_taken_once():
 
 def test_only_the_newest_wait(monkeypatch):
     whole = overdue_orders("a", "b", "c")
-    monkeypatch.setattr(answers, "MAX_WAITING_TIMERS", 2)
-    monkeypatch.setattr(answers, "MAX_WAITING_ALERTS", 2)
+    monkeypatch.setattr(answers, "MAX_UNTAKEN_TIMERS", 2)
+    monkeypatch.setattr(answers, "MAX_UNTAKEN_ALERTS", 2)
     bounded = overdue_orders("a", "b", "c")
     timers, alerts = whole.take_timers(), whole.take_alerts()
     assert min(len(timers), len(alerts)) > 2

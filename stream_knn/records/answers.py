@@ -21,8 +21,8 @@ from stream_knn.prediction import (
 )
 
 # What may wait to be taken. Each is some tens of megabytes, as a prediction lists its neighbors.
-MAX_WAITING_TIMERS: Final = 10_000
-MAX_WAITING_ALERTS: Final = 100_000
+MAX_UNTAKEN_TIMERS: Final = 10_000
+MAX_UNTAKEN_ALERTS: Final = 100_000
 
 
 def own_answers(predictions: Predictions, sources: Array) -> dict[int, Prediction]:
@@ -71,15 +71,15 @@ class Inbox:
 
     def __init__(self, config: Config) -> None:
         self.is_in_use = config.watch is not None
-        self._timers: deque[Prediction] = deque(maxlen=MAX_WAITING_TIMERS)
-        self._alerts: deque[Alert] = deque(maxlen=MAX_WAITING_ALERTS)
+        self._timers: deque[Prediction] = deque(maxlen=MAX_UNTAKEN_TIMERS)
+        self._alerts: deque[Alert] = deque(maxlen=MAX_UNTAKEN_ALERTS)
 
     def add(self, predictions: Predictions) -> None:
         """What it keeps is built anew, so the columns may be lent."""
         if len(timers := (predictions.moments["trigger"] == BY_TIMER).nonzero()[0]):
-            self._timers += predictions.take(timers[-MAX_WAITING_TIMERS:]).to_list()
+            self._timers += predictions.take(timers[-MAX_UNTAKEN_TIMERS:]).to_list()
         if len(alerts := predictions.alerts):
-            self._alerts += alerts.take(slice(-MAX_WAITING_ALERTS, None)).to_list()
+            self._alerts += alerts.take(slice(-MAX_UNTAKEN_ALERTS, None)).to_list()
 
     def take_timers(self) -> list[Prediction]:
         return [self._timers.popleft() for _ in range(len(self._timers))]

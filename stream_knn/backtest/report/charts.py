@@ -21,7 +21,7 @@ class Line(NamedTuple):
     """A class of the report's style sheet."""
 
 
-class Mark(NamedTuple):
+class ChartMark(NamedTuple):
     """A vertical line, with a tooltip."""
 
     x: float
@@ -41,7 +41,7 @@ def chart(
     lines: Sequence[Line],
     x_axis: Axis,
     y_axis: Axis,
-    marks: Sequence[Mark] = (),
+    marks: Sequence[ChartMark] = (),
     width: int = 480,
 ) -> str:
     """Axes start at zero."""

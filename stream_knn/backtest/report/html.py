@@ -12,7 +12,7 @@ from stream_knn.alert import Eta
 from stream_knn.backtest.auc import RiskHistogram
 from stream_knn.backtest.items.traces import Trace
 from stream_knn.backtest.replay import Backtest
-from stream_knn.backtest.report.charts import Axis, Line, Mark, chart
+from stream_knn.backtest.report.charts import Axis, Line, ChartMark, chart
 from stream_knn.backtest.report.item_text import (
     TitledTable,
     affected,
@@ -120,12 +120,14 @@ def _traces(traces: list[Trace]) -> Iterator[str]:
         yield _side_by_side(map(trace_chart, traces))
 
 
-def _mark(event: DriftSummary) -> Mark:
+def _mark(event: DriftSummary) -> ChartMark:
     if event.stage is None:
-        return Mark(event.query, f"Drift; moved most: {', '.join(event.features) or 'no feature'}")
+        return ChartMark(
+            event.query, f"Drift; moved most: {', '.join(event.features) or 'no feature'}"
+        )
     where = f" in {event.stage}" * bool(event.stage)
     tip = f"Disruption{where}, for {affected(event)}: pace {figure(event.pace, '.0%')}"
-    return Mark(event.query, tip, "mark disruption")
+    return ChartMark(event.query, tip, "mark disruption")
 
 
 def _over_time(backtest: Backtest, title: str, series: dict[str, np.ndarray], axis: Axis) -> str:
