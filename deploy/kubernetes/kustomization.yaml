@@ -10,7 +10,7 @@ labels:
 images:
   - name: stream-knn
     newName: registry.example.com/stream-knn
-    newTag: 0.2.0
+    newTag: 0.3.0
 configMapGenerator:
   # Its name gets a hash of the file, so a changed config restarts the workers one by one.
   - name: orders

@@ -12,7 +12,7 @@ from stream_knn.alert import Eta
 from stream_knn.backtest.auc import RiskHistogram
 from stream_knn.backtest.items.traces import Trace
 from stream_knn.backtest.replay import Backtest
-from stream_knn.backtest.report.charts import Axis, Line, ChartMark, chart
+from stream_knn.backtest.report.charts import Axis, ChartMark, Line, chart
 from stream_knn.backtest.report.item_text import (
     TitledTable,
     affected,
