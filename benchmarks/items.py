@@ -97,8 +97,9 @@ def _open_a_million(data):
         queries = opened_at(flights, rows % len(flights), now)
         queries.ids[:] = [f"flight-{row}" for row in rows.tolist()]
         play(engine, queries)
-    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return engine.stats().waiting, psutil.Process().memory_info().rss - before, peak - before
+    held = psutil.Process().memory_info().rss
+    peak = max(held, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    return engine.stats().waiting, held - before, peak - before
 
 
 def memory(data):

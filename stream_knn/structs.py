@@ -21,6 +21,7 @@ from stream_knn.arrays import Array
 
 # Narrow fields, for state that is kept for millions of items. Order them so as to need no padding.
 Int32 = Annotated[int, np.int32]
+Flag32 = Annotated[bool, np.int32]
 Float32 = Annotated[float, np.float32]
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from stream_knn.alert import AT_RISK
 from stream_knn.arrays import Array
 from stream_knn.batch import ASK, DRY_QUERY, FORGET, HOLD, QUERY, Batch, Transit
 from stream_knn.config import Config, load_config
@@ -232,12 +231,6 @@ class Engine:
         recalls = [recall for each in learners if (recall := each.index.recall) is not None]
         counts = {name: join[name].item() for name in _JOIN_COUNTS}
         open_items = self._join.count("queries") if self._join else 0
-        is_watched = self._join is not None and self.config.watch is not None
-        standings = (
-            self._join.open_column("standings")["change"]
-            if self._join and is_watched
-            else np.empty(0)
-        )
         return Stats(
             **{name: counters[name].item() for name in Counters.__annotations__},
             **counts,
@@ -245,7 +238,7 @@ class Engine:
             models=len(self._learners),
             horizon=horizons // len(learners),
             waiting=open_items - counts["past_due"],
-            at_risk=int(np.count_nonzero(standings == AT_RISK)),
+            at_risk=self._survival.at_risk if self._survival else 0,
             early_updates=self._join.count("updates") if self._join else 0,
             paces=self._survival.paces() if self._survival else {},
             disruptions=sum(len(active(each.stages.disruptions)) for each in self._curves.values()),

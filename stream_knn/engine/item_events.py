@@ -9,7 +9,7 @@ from stream_knn.engine.events import EventHeader, Events
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import kernel
 from stream_knn.prediction import Moment
-from stream_knn.structs import Struct, Structs
+from stream_knn.structs import Float32, Struct, Structs
 
 # What an event does to its item. Those that are answered lie from LOOKS to MOVES.
 NOTHING: Final = 0
@@ -43,7 +43,7 @@ class ItemEvent(Struct):
     began: float = np.nan
     entered: float = np.nan
     """When it entered its stage."""
-    promise: float = np.nan
+    promise: Float32 = np.nan
     """The seconds from its beginning to the due time that it was first given."""
     known_until: float = -np.inf
     """Other items that have no outcome yet are taken to have been open until this time."""

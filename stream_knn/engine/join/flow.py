@@ -90,12 +90,8 @@ def give_item(output: JoinOutput, row: int, queries: JoinBuffer, query: int) -> 
     header, out = output.events.headers[row], output.items[row]
     entry, item = queries.entries[query], queries.items[query, 0]
     header.id_hash, header.model, header.time = entry.id_hash, entry.model, item.open_at
-    out.item_row, out.revision, out.status, out.stage = (
-        query,
-        item.revision,
-        item.status,
-        item.stage,
-    )
+    out.item_row, out.revision, out.status = query, item.revision, item.status
+    out.stage = FIRST_STAGE if item.is_in_first_stage else item.status
     out.time, out.began, out.entered = item.open_at, entry.time, item.entered
     out.promise = item.promise
     copy_row(queries.starts[query], output.starts[row])

@@ -119,10 +119,6 @@ class Join:
     def _held(self, buffer: str, column: str) -> Any:
         return self._buffers[buffer][column][_held_rows(self._buffers[buffer])]
 
-    def open_column(self, name: str) -> Array:
-        """An attached column, for the items that are open."""
-        return np.asarray(self.attached[name][_held_rows(self._buffers["queries"])])
-
     def early_id_hashes(self) -> Array:
         notes = self._held("notes", "entries")
         return np.asarray(notes["id_hash"][notes["state"] == EARLY])
@@ -170,7 +166,7 @@ class Join:
     def _make_room(self) -> None:
         """Close the buffers' gaps, and rebuild the map and the heap to match."""
         total = sum(map(self.count, self._buffers))
-        spare, size = _MIN_SPARE + total // 4, self._state.rules["size"].item()
+        spare = _MIN_SPARE + total // 4
         # The old ones go first, to keep the peak of memory low.
         self._state = self._state._replace(places=new_map(0), heap=HeapEntry.empty(0))
         self._plain_buffers = ()
@@ -179,7 +175,7 @@ class Join:
             _close_gaps(columns, _held_rows(columns), spare)
         self._plain_buffers = self._unnamed_buffers()
         self._state = self._state._replace(
-            places=new_map(max(min(total + 3 * spare, 3 * size + 3), total)),
+            places=new_map(total + spare),
             heap=HeapEntry.empty(total + 2 * spare),
         )
         self.status["heap_size"] = 0

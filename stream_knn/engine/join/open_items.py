@@ -16,7 +16,7 @@ from stream_knn.arrays import Array
 from stream_knn.batch import CANCEL
 from stream_knn.engine.derived_labels import DEADLINE
 from stream_knn.engine.events import EventHeader
-from stream_knn.engine.item_events import FIRST_STAGE, IS_CENSORED, LOOKS, MOVES, OPENS, WAITS
+from stream_knn.engine.item_events import IS_CENSORED, LOOKS, MOVES, OPENS, WAITS
 from stream_knn.engine.join.flow import (
     JoinInput,
     JoinOutput,
@@ -59,11 +59,6 @@ class Change(NamedTuple):
     starts: Array
     scalars: Array
     vector: Array
-
-
-@inline
-def _stage_of(rules: JoinRules, status: float) -> float:
-    return FIRST_STAGE if status == rules.first_status or math.isnan(status) else status
 
 
 @inline
@@ -125,7 +120,8 @@ def open_item(join: JoinState, queries: JoinBuffer, given: JoinInput, output: Jo
     entry = add_entry(join, queries, WAITING, query.id_hash, arrival(query))
     _store(queries, entry, query.time, change_at(given, at))
     item, queries.entries[entry].model = queries.items[entry, 0], query.model
-    item.stage = FIRST_STAGE if math.isnan(rules.first_status) else _stage_of(rules, query.status)
+    is_under_way = query.status < rules.first_status or query.status > rules.first_status
+    item.is_in_first_stage = not is_under_way  # also if either is NaN
     item.entered = item.heard_at = item.open_at = query.time
     item.promise = first_promise(rules, given.starts[at], query.time)
     schedule(join, queries, entry)
@@ -197,7 +193,8 @@ def _take_status(rules: JoinRules, item: Item, change: Change) -> bool:
     if change.status == item.status:
         return False
     item.former_status, item.status = item.status, change.status
-    item.stage, item.entered = _stage_of(rules, change.status), np.fmax(change.time, item.entered)
+    item.is_in_first_stage = change.status == rules.first_status
+    item.entered = np.fmax(change.time, item.entered)
     return True
 
 

@@ -69,6 +69,7 @@ from stream_knn.engine.join.state import (
 from stream_knn.engine.join.timers import drop_item, pass_time, schedule, wake_next
 from stream_knn.jit.basics import NONE, copy_row, fill
 from stream_knn.jit.compile import Plain, helper, kernel, spliced
+from stream_knn.jit.hashmap import MAX_LOAD
 from stream_knn.prediction import BY_UPDATE
 
 # Until this many labels have closed an item, their quartile is only the earliest of them.
@@ -278,11 +279,13 @@ def join_events(
     if not len(events.headers):
         return FINISHED
     while cursor.emitted + _MOST_EMITTED <= len(output.items):
+        held = queries.ends[0].held + notes.ends[0].held + updates.ends[0].held
         if (
             queries.ends[0].tail == len(queries.entries)
             or notes.ends[0].tail == len(notes.entries)
             or updates.ends[0].tail == len(updates.entries)
             or status.heap_size == len(join.heap)
+            or held >= MAX_LOAD * len(join.places)
         ):
             return BUFFER_FULL
         event, early, oldest = events.headers[max(cursor.at, 0)], NONE, NONE

@@ -12,7 +12,7 @@ from stream_knn.jit.basics import NONE, copy_row, fill
 from stream_knn.jit.compile import helper, inline
 from stream_knn.jit.hashmap import ABSENT, HashMap, lookup, put, remove
 from stream_knn.jit.heap import HeapEntry
-from stream_knn.structs import Struct, Structs
+from stream_knn.structs import Flag32, Float32, Int32, Struct, Structs
 
 # The states of an entry.
 GONE: Final = 0
@@ -28,9 +28,9 @@ NEXT_EARLY: Final = 2
 
 
 class JoinEntry(Struct):
-    state: int
+    state: Int32
+    model: Int32
     id_hash: int
-    model: int
     since: float
     """The time from which it ages; minus infinity before the stream has had any."""
     time: float
@@ -42,9 +42,9 @@ class Item(Struct):
 
     status: float = np.nan
     former_status: float = np.nan
-    stage: float
+    is_in_first_stage: Flag32 = True
+    promise: Float32 = np.nan
     entered: float = np.nan
-    promise: float = np.nan
     revision: int
     """See `ItemEvent` for these."""
     status_at: float = np.nan

@@ -25,7 +25,7 @@ from stream_knn.engine.output import TimedOutput
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import kernel
 from stream_knn.prediction import PROBABILITIES
-from stream_knn.structs import Struct, Structs
+from stream_knn.structs import Float32, Int32, Struct, Structs
 
 _RECOVERY: Final = 0.5  # of the threshold
 
@@ -33,9 +33,9 @@ _RECOVERY: Final = 0.5  # of the threshold
 class Standing(Struct):
     """Kept for each open item."""
 
-    change: int = RECOVERED
+    change: Int32 = RECOVERED
     """The last that was announced. One that was never at risk counts as recovered."""
-    risk: float = np.nan
+    risk: Float32 = np.nan
 
 
 @kernel
@@ -47,19 +47,20 @@ def raise_alerts(
     output: TimedOutput,
     watch: tuple[int, float],
     alerts: Structs[AlertEntry],
-) -> int:
-    """Write the alerts of some answered events, each with its event for a row, and count them.
+) -> tuple[int, int]:
+    """Write the alerts of some answered events, each with its event for a row.
 
-    `watch` is the target's position and the threshold.
+    `watch` is the target's position and the threshold. Returns the count of alerts, and how many
+    more items are at risk.
     """
-    (target, threshold), count = watch, 0
+    (target, threshold), count, more = watch, 0, 0
     for at, item in enumerate(items):
         if item.action <= LOOKS or item.item_row == NONE:
             continue
         own, alert, due = standings[item.item_row], alerts[count], starts[at, target]
         if item.action == OPENS:
             own.change, own.risk = RECOVERED, np.nan
-        change = own.change
+        change, risk = own.change, float(own.risk)
         if item.action <= MOVES:
             alert.timing = timing = output.timings[target, headers[at].answer]
             own.risk = risk = output.shares[target, headers[at].answer, PROBABILITIES, 1]
@@ -73,12 +74,13 @@ def raise_alerts(
             change, alert.timing.due = CLOSED, np.nan if item.action == IS_FORGOTTEN else due
             alert.timing.p10 = alert.timing.p50 = alert.timing.p90 = np.nan
             if item.action == ENDS and item.time == item.time:
-                own.risk = 1.0 * (item.time > due)
+                risk = 1.0 * (item.time > due)
             elif item.action == IS_CENSORED and item.time > due:
-                own.risk = 1.0
+                risk = 1.0
         if change != own.change:
+            more += (change == AT_RISK) - (own.change == AT_RISK)
             own.change = alert.change = change
-            alert.row, alert.trigger, alert.risk = at, headers[at].trigger, own.risk
+            alert.row, alert.trigger, alert.risk = at, headers[at].trigger, risk
             alert.time = item.time if item.time == item.time else headers[at].happened_at
             alert.revision, count = item.revision, count + 1
-    return count
+    return count, more

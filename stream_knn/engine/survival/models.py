@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_knn.alert import AlertEntry, Alerts
+from stream_knn.alert import AT_RISK, AlertEntry, Alerts
 from stream_knn.arrays import Array
 from stream_knn.batch import ASK, FORGET, SAMPLE
 from stream_knn.engine.context import EngineContext
@@ -35,6 +35,7 @@ class SurvivalModels:
         """By the number of the key."""
         self._router = KeyRouter(self._live_ids)
         self._next_expiry = -np.inf
+        self.at_risk = 0
         watched = config.watched
         self._watch = (list(config.targets).index(watched), config.alert_at) if watched else None
 
@@ -51,6 +52,8 @@ class SurvivalModels:
         }
         for name in kept if "lists" in kept else kept - {"tracks"}:
             assign(columns[name], saved[name])
+        if self._watch:
+            self.at_risk = int(np.count_nonzero(columns["standings"]["change"] == AT_RISK))
         return columns
 
     def process(self, part: JoinedEvents, attached: dict[str, Any], output: OutputBuffers) -> None:
@@ -67,7 +70,9 @@ class SurvivalModels:
         assert self._watch is not None
         items, entries = part.items[: len(part.ids)], AlertEntry.empty(len(part.ids))
         given = part.events.headers, items, part.starts
-        if not (count := raise_alerts(*given, standings, output.timed, self._watch, entries)):
+        count, more = raise_alerts(*given, standings, output.timed, self._watch, entries)
+        self.at_risk += more
+        if not count:
             return output.no_alerts
         entries = entries[:count].copy()
         events = entries["row"].copy()

@@ -16,7 +16,7 @@ from stream_knn.engine.item_events import ItemEvent
 from stream_knn.features.encoding import FeatureEncoding
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import helper
-from stream_knn.structs import Int32, Struct, Structs, assign
+from stream_knn.structs import Flag32, Struct, Structs, assign
 from stream_knn.window import Window, WindowBounds
 
 RISK_INPUTS: Final = 5  # see `risk_stacker`
@@ -38,8 +38,8 @@ class Spell(Struct):
     """When its item ended or, if it has not, when the item was censored."""
     due: float = np.nan
     """Its first deadline, as it stood on entering."""
-    has_ended: Int32
-    is_gone: Int32
+    has_ended: Flag32
+    is_gone: Flag32
     """Whether it was forgotten, or has expired."""
     stage: float
     stay_scale: float = 1.0
@@ -127,14 +127,14 @@ def point_sources(items: FeatureEncoding, spells: FeatureEncoding) -> Array:
 def write_point(sources: Array, item: ItemEvent, scalars: Array, point: Array) -> None:
     for column, source in enumerate(sources):
         if source == _FROM_PROMISE:
-            point[column] = math.log(item.promise) if item.promise > 0 else np.nan
+            point[column] = math.log(np.float64(item.promise)) if item.promise > 0 else np.nan
         else:
             point[column] = item.stage if source == _FROM_STAGE else scalars[source]
 
 
 def spell_points(sources: Array, scalars: Array, promises: Array, stages: Array) -> Array:
     """What `write_point` does, for many at once."""
-    logs = np.log(np.where(promises > 0, promises, np.nan))
+    logs = np.log(np.where(promises > 0, promises, np.nan).astype(np.float32).astype(float))
     return np.column_stack([scalars, stages, logs]).take(sources, axis=1)
 
 

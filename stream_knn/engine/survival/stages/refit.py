@@ -90,7 +90,7 @@ def refit_stages(
         stay, rest = _parts(some := spells[rows])
         times = stay / some["stay_scale"] + rest / some["rest_scale"]
         found += len(rows) * correlations(encoding, points[rows], times)
-    return stages, np.sqrt(found / found.mean()) if ended else found + 1
+    return stages, found / found.mean() if ended else found + 1
 
 
 def _carry_over(old: Stages, stages: Stages) -> Stages:
