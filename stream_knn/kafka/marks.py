@@ -18,7 +18,7 @@ from aiokafka import TopicPartition
 
 from stream_knn.kafka.cursors import Cursors
 
-Mark = Mapping[TopicPartition, int]
+OffsetMark = Mapping[TopicPartition, int]
 """An input partition that is left out has had nothing said of it."""
 
 _TOPIC: Final = re.compile(r"([0-9a-f]{8}):([0-9a-f,]*)")
@@ -29,7 +29,7 @@ class Duty(NamedTuple):
 
     partitions: int
     """How many the queries topic has."""
-    marks: Mapping[int, Mark]
+    marks: Mapping[int, OffsetMark]
     """By number, those of them that this worker owns."""
 
 
@@ -37,21 +37,21 @@ def offsets_of(cursors: Cursors) -> dict[TopicPartition, int]:
     return {partition: each.offset for partition, each in cursors.items()}
 
 
-def covers(mark: Mark, offsets: Mark) -> bool:
+def covers(mark: OffsetMark, offsets: OffsetMark) -> bool:
     return all(mark.get(partition, 0) >= offset for partition, offset in offsets.items())
 
 
-def furthest(first: Mark, second: Mark) -> Mark:
+def furthest(first: OffsetMark, second: OffsetMark) -> OffsetMark:
     return {each: max(first.get(each, 0), second.get(each, 0)) for each in {*first, *second}}
 
 
-def earliest(marks: Iterable[Mark]) -> Mark:
+def earliest(marks: Iterable[OffsetMark]) -> OffsetMark:
     """What all of them cover."""
     first, *others = marks
     return {each: min([first[each], *(mark.get(each, 0) for mark in others)]) for each in first}
 
 
-def spell_mark(mark: Mark, counts: Mapping[str, int]) -> str:
+def spell_mark(mark: OffsetMark, counts: Mapping[str, int]) -> str:
     """For each input topic in `counts`, a hash of its name and its offsets, all in hex."""
     parts = []
     for topic, count in counts.items():
@@ -63,7 +63,7 @@ def spell_mark(mark: Mark, counts: Mapping[str, int]) -> str:
 
 def read_marks(
     texts: Mapping[TopicPartition, str], committed: Cursors, counts: Mapping[str, int], queries: str
-) -> dict[int, Mark]:
+) -> dict[int, OffsetMark]:
     """The mark of each partition of the topic `queries`, given the group's commits.
 
     - A partition with no commit has had nothing said, as in a new group.
@@ -72,7 +72,7 @@ def read_marks(
     - Added partitions move items from one to another, so then only what all marks cover is sure.
     """
     count, topics = counts.get(queries, 0), {f"{crc32(each.encode()):08x}": each for each in counts}
-    marks: dict[int, Mark] = {}
+    marks: dict[int, OffsetMark] = {}
     has_grown = False
     for number in range(count):
         partition = TopicPartition(queries, number)

@@ -9,19 +9,8 @@ FOLDER = Path(stream_knn.kafka.__file__).parent
 SOURCES = {path.relative_to(FOLDER): path.read_text() for path in FOLDER.rglob("*.py")}
 LAYERS = [
     *("__init__", "messages", "cursors", "marks", "topology", "aiokafka_internals", "connection"),
-    *(
-        "cluster",
-        "offsets",
-        "health",
-        "sink",
-        "source",
-        "shards",
-        "group",
-        "ops",
-        "pipeline",
-        "worker",
-    ),
-    "tools",
+    *("cluster", "offsets", "health", "sink", "source", "shards", "group", "ops", "pipeline"),
+    *("speaking", "worker", "tools"),
 ]
 
 

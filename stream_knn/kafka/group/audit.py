@@ -26,7 +26,7 @@ from stream_knn.kafka.health import is_transient
 from stream_knn.kafka.marks import Duty
 from stream_knn.kafka.shards.manager import ShardManager
 from stream_knn.kafka.shards.shard import Shard, StepResult
-from stream_knn.kafka.shards.unconfirmed import Standing, Unconfirmed
+from stream_knn.kafka.shards.unconfirmed import StandingAlert, Unconfirmed
 from stream_knn.kafka.sink.partitioner import partitions_of_texts
 from stream_knn.kafka.sink.serializer import ShardAlerts
 from stream_knn.kafka.source.alert_listing import AlertListing, Listed
@@ -52,7 +52,7 @@ class _Doubts(NamedTuple):
     """Those about one shard's items."""
 
     listed: dict[str, Listed]
-    missing: dict[str, Standing]
+    missing: dict[str, StandingAlert]
 
 
 class Audit:
@@ -115,7 +115,7 @@ class Audit:
             return _Doubts(_own(fresh, duty), _own(missing, duty))
         return _Doubts({id: e for id, e in fresh.items() if e.shard == shard.number}, missing)
 
-    def _is_missing(self, id: str, standing: Standing) -> bool:
+    def _is_missing(self, id: str, standing: StandingAlert) -> bool:
         """Of a rebuild's alerts, it misses only an `overdue` that the topic would still hold."""
         listed, earliest = self._listing.items.get(id), self._listing.earliest
         if listed is not None and listed.change in (standing.change, OVERDUE):

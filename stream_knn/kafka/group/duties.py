@@ -7,7 +7,7 @@ from aiokafka import TopicPartition
 from stream_knn.kafka.cursors import NEVER
 from stream_knn.kafka.marks import (
     Duty,
-    Mark,
+    OffsetMark,
     earliest,
     furthest,
     offsets_of,
@@ -18,7 +18,7 @@ from stream_knn.kafka.offsets import Commits
 from stream_knn.kafka.topology import Counts, Topology
 
 
-def committed_marks(topology: Topology, commits: Commits, counts: Counts) -> dict[int, Mark]:
+def committed_marks(topology: Topology, commits: Commits, counts: Counts) -> dict[int, OffsetMark]:
     queries = topology.config.kafka.topics.queries
     return read_marks(commits.marks, commits.cursors, topology.input_counts(counts), queries)
 
@@ -27,9 +27,9 @@ class Duties:
     def __init__(self, topology: Topology) -> None:
         self._topology, self._queries = topology, topology.config.kafka.topics.queries
         self._counts: Counts = {}
-        self.marks: dict[int, Mark] = {}
+        self.marks: dict[int, OffsetMark] = {}
         """Those of its own queries partitions, as of the last `advance`."""
-        self._others: list[Mark] = [{}]
+        self._others: list[OffsetMark] = [{}]
 
     def reassign(self, owned: Collection[TopicPartition], commits: Commits, counts: Counts) -> None:
         """What this worker has said may be past what it has committed."""
@@ -51,7 +51,7 @@ class Duties:
             self.count, dict(self.marks) if number is None else {number: self.marks[number]}
         )
 
-    def advance(self, spoken: Mark) -> None:
+    def advance(self, spoken: OffsetMark) -> None:
         self.marks = {number: furthest(mark, spoken) for number, mark in self.marks.items()}
 
     def hear(self, commits: Commits, owned: Collection[TopicPartition]) -> None:
@@ -64,7 +64,7 @@ class Duties:
             dict.fromkeys(owned, NEVER) | {each: replied.get(each, 0) for each in unowned}
         )
 
-    def delivered(self, shard: int | None) -> Mark:
+    def delivered(self, shard: int | None) -> OffsetMark:
         """The offsets below which no worker owes anything for a shard's items."""
         if shard is not None:
             return self.marks.get(shard, {})

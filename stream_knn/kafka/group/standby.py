@@ -20,7 +20,7 @@ from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 from stream_knn.kafka.group.assignor import ShardAssignor
 from stream_knn.kafka.group.duties import committed_marks
 from stream_knn.kafka.health import is_transient
-from stream_knn.kafka.marks import Duty, Mark, covers, offsets_of
+from stream_knn.kafka.marks import Duty, OffsetMark, covers, offsets_of
 from stream_knn.kafka.offsets import Extent
 from stream_knn.kafka.shards.catalog import CopySummary
 from stream_knn.kafka.shards.manager import ShardManager, apply_step, assume_duties
@@ -103,7 +103,7 @@ class Standby:
         )
         return is_current
 
-    async def _catch_up(self, shard: Shard, counts: Counts, stops: Mark) -> bool:
+    async def _catch_up(self, shard: Shard, counts: Counts, stops: OffsetMark) -> bool:
         """Apply the messages below `stops`. The shard's owner publishes what comes of them."""
         assignment = Assignment((), {}, {}, self._catalog.replied, {})
         await self._recovery.resume([shard], counts, assignment)
@@ -125,6 +125,6 @@ class Standby:
         return True
 
 
-def _has_reached(offsets: Mark, stops: Mark, extents: list[Extent]) -> bool:
+def _has_reached(offsets: OffsetMark, stops: OffsetMark, extents: list[Extent]) -> bool:
     """An offset past a partition's end belongs to an earlier topic of its name."""
     return covers(offsets, stops) and all(offsets.get(e.partition, 0) <= e.end for e in extents)

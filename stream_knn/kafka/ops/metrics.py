@@ -1,7 +1,7 @@
 """Presents the monitor's numbers as Prometheus metrics.
 
 Label values come from the config (topics, targets, features). Only a stage's may come from a
-message, and there are at most `MAX_STAGES` of those, so no stream can make series without end.
+message, and there are at most `MAX_STAGE_LABELS` of those, so the series are bounded.
 """
 
 import time
@@ -21,7 +21,7 @@ from stream_knn.kafka.ops.monitor import LATENCY_BOUNDS, Monitor
 from stream_knn.kafka.topology import Topology
 
 PREFIX: Final = "stream_knn_"
-MAX_STAGES: Final = 32
+MAX_STAGE_LABELS: Final = 32
 _STAGE_LENGTH: Final = 64  # characters of a status
 
 # For each metric that sums a field of the engines' `Stats`: the field, and the help text.
@@ -135,7 +135,7 @@ class WorkerCollector(Collector):
             for status, pace in stats.paces.items():
                 if (stage := status[:_STAGE_LENGTH]) in self._stages or len(
                     self._stages
-                ) < MAX_STAGES:
+                ) < MAX_STAGE_LABELS:
                     self._stages.add(stage)
                     paces[stage].append(pace)
         return {stage: fmean(each) for stage, each in paces.items()}

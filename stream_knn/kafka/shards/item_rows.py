@@ -7,13 +7,13 @@ from aiokafka import TopicPartition
 
 from stream_knn.arrays import Array
 from stream_knn.batch import ASK, UPDATE
-from stream_knn.kafka.marks import Mark
+from stream_knn.kafka.marks import OffsetMark
 from stream_knn.kafka.source.buffer import DecodedRecords
 from stream_knn.kafka.source.merge import Parts, fit_queries
 
 
 def at_or_past(
-    partitions: list[TopicPartition], origins: Array, offsets: Array, mark: Mark
+    partitions: list[TopicPartition], origins: Array, offsets: Array, mark: OffsetMark
 ) -> Array:
     """bool [n]: whether a mark has yet to cover each message."""
     starts = np.array([mark.get(each, 0) for each in partitions], np.int64)
@@ -43,7 +43,7 @@ class ItemRows:
     def partition_numbers(self) -> Array:
         return np.asarray(np.array([each.partition for each in self.partitions])[self.origins])
 
-    def past(self, mark: Mark) -> Array:
+    def past(self, mark: OffsetMark) -> Array:
         return at_or_past(self.partitions, self.origins, self.records.offsets, mark)
 
     def for_engine(

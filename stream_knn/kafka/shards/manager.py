@@ -12,7 +12,7 @@ from msgspec import structs
 
 from stream_knn.config import Config
 from stream_knn.errors import ConfigError, UserError
-from stream_knn.kafka.marks import Duty, Mark
+from stream_knn.kafka.marks import Duty, OffsetMark
 from stream_knn.kafka.shards.catalog import SnapshotCatalog
 from stream_knn.kafka.shards.item_homes import inherited_homes
 from stream_knn.kafka.shards.lineage import Lineage
@@ -128,7 +128,7 @@ async def _try_to_lock(files: Sequence[SnapshotFiles], seconds: float) -> None:
         await asyncio.sleep(_LOCK_RETRY_SECONDS)
 
 
-def assume_duties(duties: Mapping[Shard, Duty], reply_from: Mark) -> StepResult:
+def assume_duties(duties: Mapping[Shard, Duty], reply_from: OffsetMark) -> StepResult:
     """Have each shard speak for these items from now on. Returns what is still owed for them."""
     result = StepResult.empty()
     for shard, duty in duties.items():

@@ -18,7 +18,7 @@ from stream_knn.batch import QUERY
 from stream_knn.errors import UserError
 from stream_knn.event_time import event_times
 from stream_knn.kafka.cursors import NEVER, Cursor, Cursors, ReplyingCursors
-from stream_knn.kafka.marks import Mark
+from stream_knn.kafka.marks import OffsetMark
 from stream_knn.kafka.offsets import Extent, Offsets
 from stream_knn.kafka.shards.shard import Shard
 from stream_knn.kafka.source.buffer import PartitionBuffer
@@ -44,7 +44,7 @@ class Assignment(NamedTuple):
     delivered: Cursors
     """How far this worker has replied, which may be past what it has committed."""
     saved: ReplyingCursors
-    marks: dict[int, Mark]
+    marks: dict[int, OffsetMark]
     """Those of its queries partitions. `resume` corrects them where a topic was recreated."""
 
 

@@ -20,7 +20,7 @@ from stream_knn.arrays import Array
 from stream_knn.batch import ASK, FORGET, OUTCOME, QUERY, UPDATE
 from stream_knn.config import Config
 from stream_knn.kafka.cursors import NEVER
-from stream_knn.kafka.marks import Duty, Mark, covers
+from stream_knn.kafka.marks import Duty, OffsetMark, covers
 from stream_knn.kafka.messages import Address
 from stream_knn.kafka.shards.item_homes import ItemHomes
 from stream_knn.kafka.shards.item_rows import ItemRows, at_or_past
@@ -38,7 +38,7 @@ class Speaker:
     """`saved` is its own state, and `learned` the shard's offsets in the same snapshot."""
 
     def __init__(
-        self, config: Config, shard: int | None, saved: dict[str, Any], learned: Mark
+        self, config: Config, shard: int | None, saved: dict[str, Any], learned: OffsetMark
     ) -> None:
         self._shard, self._duty = shard, Duty(1 + (shard or 0), {shard or 0: {}})
         self._homes = None
@@ -51,17 +51,17 @@ class Speaker:
         self._predictions.begins = learned
         self.history_end: float = saved.get("history_end", -np.inf)
         """Timers and alerts from before this time belong to a warm start's history."""
-        self.delivered: Mark = {}
+        self.delivered: OffsetMark = {}
         """What every mark and replying cursor is known to cover. Another thread may set it."""
         self._is_rebuilding = not learned
-        self._ahead: dict[int, Mark] = {}
+        self._ahead: dict[int, OffsetMark] = {}
         """The marks that the shard has yet to pass."""
         # These hold for the step that is being applied.
-        self._reached: Mark = {}
+        self._reached: OffsetMark = {}
         self._was_said: dict[int, Array] = {}
         self._is_left_to_others = np.empty(0, bool)
 
-    def assume(self, duty: Duty, reply_from: Mark) -> list[ShardOutput | ShardAlerts]:
+    def assume(self, duty: Duty, reply_from: OffsetMark) -> list[ShardOutput | ShardAlerts]:
         """Speak for other items from now on. Returns what is owed for them, in order."""
         self._duty, self._ahead = duty, dict(duty.marks)
         if self._alerts.begins and self._behind(self._alerts.begins):
@@ -82,7 +82,7 @@ class Speaker:
                 owed.append(ShardAlerts(alerts.take(np.flatnonzero(is_owed)), self._shard))
         return owed
 
-    def _behind(self, offsets: Mark) -> list[int]:
+    def _behind(self, offsets: OffsetMark) -> list[int]:
         return [number for number, mark in self._duty.marks.items() if not covers(mark, offsets)]
 
     def _partitions_of(self, ids: Array) -> Array:
@@ -96,7 +96,9 @@ class Speaker:
         self._predictions.restart(partition)
         self.delivered = {}
 
-    def select(self, rows: ItemRows, learned: Mark, reached: Mark, reply_from: Mark) -> ItemRows:
+    def select(
+        self, rows: ItemRows, learned: OffsetMark, reached: OffsetMark, reply_from: OffsetMark
+    ) -> ItemRows:
         """The rows for the engine, of a step that takes the shard from `learned` to `reached`."""
         batch = rows.records.batch
         roles, is_new, needs_reply = batch.roles, rows.past(learned), rows.past(reply_from)
@@ -120,7 +122,9 @@ class Speaker:
         self._reached, self._was_said = reached, self._compare_with_marks(rows, learned, reached)
         return rows
 
-    def _compare_with_marks(self, rows: ItemRows, learned: Mark, reached: Mark) -> dict[int, Array]:
+    def _compare_with_marks(
+        self, rows: ItemRows, learned: OffsetMark, reached: OffsetMark
+    ) -> dict[int, Array]:
         """For each mark that is still ahead, bool [n]: the rows whose consequences were said.
 
         From the first message that a mark does not cover, the engine may know more than the last

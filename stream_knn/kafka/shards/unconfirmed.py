@@ -15,7 +15,7 @@ from stream_knn.arrays import Array
 from stream_knn.kafka.shards.unsent import restore_alerts, save_alerts
 
 
-class Standing(NamedTuple):
+class StandingAlert(NamedTuple):
     change: int
     time: float
     is_history: bool
@@ -30,7 +30,7 @@ class Unconfirmed:
 
     def __init__(self, has_stages: bool, saved: dict[str, Any] | None) -> None:
         self._has_stages = has_stages
-        self.standings: dict[str, Standing] = {}
+        self.standings: dict[str, StandingAlert] = {}
         if saved:
             alerts = restore_alerts(saved)
             for flag in (False, True):
@@ -47,16 +47,16 @@ class Unconfirmed:
         for row, (id, is_kept) in enumerate(zip(alerts.ids.tolist(), stands.tolist(), strict=True)):
             if is_kept:
                 change, time = keys[row]
-                standings[id] = Standing(change, time, is_history, statuses[row], whole[row])
+                standings[id] = StandingAlert(change, time, is_history, statuses[row], whole[row])
             else:
                 standings.pop(id, None)
 
-    def pop(self, seen: Iterable[tuple[str, Standing]]) -> Alerts:
+    def pop(self, seen: Iterable[tuple[str, StandingAlert]]) -> Alerts:
         """Remove and return those of these that no later alert has outdated."""
         ids = [id for id, each in seen if self.standings.get(id) is each]
         return self._as_alerts({id: self.standings.pop(id) for id in ids})
 
-    def _as_alerts(self, standings: dict[str, Standing]) -> Alerts:
+    def _as_alerts(self, standings: dict[str, StandingAlert]) -> Alerts:
         entries: Any = np.array([each.entry for each in standings.values()], AlertEntry.dtype)
         statuses = np.array([each.status for each in standings.values()], object)
         return Alerts(

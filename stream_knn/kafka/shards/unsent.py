@@ -17,7 +17,7 @@ from aiokafka import TopicPartition
 
 from stream_knn.alert import AlertEntry, Alerts
 from stream_knn.arrays import Array
-from stream_knn.kafka.marks import Mark, covers, furthest
+from stream_knn.kafka.marks import OffsetMark, covers, furthest
 from stream_knn.kafka.sink.serializer import ShardOutput, among
 
 # Each is about 60 MB when full, and at 10,000 a second outlasts the wait for a dead worker.
@@ -46,21 +46,21 @@ class Unsent[T: (Alerts, KeptPredictions)]:
     """
 
     def __init__(self, limit: int) -> None:
-        self._entries: deque[tuple[Mark, T]] = deque()
+        self._entries: deque[tuple[OffsetMark, T]] = deque()
         self._limit, self._rows = limit, 0
-        self.begins: Mark = {}
+        self.begins: OffsetMark = {}
         """The offsets from which on it lacks nothing."""
 
-    def __iter__(self) -> Iterator[tuple[Mark, T]]:
+    def __iter__(self) -> Iterator[tuple[OffsetMark, T]]:
         return iter(self._entries)
 
-    def add(self, reached: Mark, kept: T) -> None:
+    def add(self, reached: OffsetMark, kept: T) -> None:
         self._entries.append((reached, kept))
         self._rows += len(kept) + _ENTRY_ROWS
         while self._rows > self._limit:
             self.begins = furthest(self.begins, self._pop())
 
-    def release(self, delivered: Mark) -> None:
+    def release(self, delivered: OffsetMark) -> None:
         while self._entries and covers(delivered, self._entries[0][0]):
             self._pop()
 
@@ -69,7 +69,7 @@ class Unsent[T: (Alerts, KeptPredictions)]:
         self._entries = deque(({**reached, partition: 0}, kept) for reached, kept in self)
         self.begins = {**self.begins, partition: 0}
 
-    def _pop(self) -> Mark:
+    def _pop(self) -> OffsetMark:
         reached, kept = self._entries.popleft()
         self._rows -= len(kept) + _ENTRY_ROWS
         return reached

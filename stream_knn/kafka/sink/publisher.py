@@ -25,7 +25,7 @@ from stream_knn.prediction import BY_TIMER
 
 # Fewer timers than this are encoded in about a millisecond, and so are not worth putting off.
 BURST_TIMERS: Final = 32
-MAX_WAITING_TIMERS: Final = 1 << 17  # about 60 MB; beyond that, the engine waits
+MAX_QUEUED_TIMERS: Final = 1 << 17  # about 60 MB; beyond that, the engine waits
 # After each few timers. A reply takes many turns of the event loop, and gets them all meanwhile.
 PAUSE_SECONDS: Final = 0.001
 _HURRIED_TIMERS: Final = 512  # at a time, with no pause, while something waits for them
@@ -77,7 +77,7 @@ class Publisher:
                 self._bursts.append(burst)
                 self._waiting += len(burst.unsent)
                 self._has_timers.set()
-        while self._waiting > MAX_WAITING_TIMERS:
+        while self._waiting > MAX_QUEUED_TIMERS:
             await self._put_timers(_HURRIED_TIMERS)
             await asyncio.sleep(0)
 

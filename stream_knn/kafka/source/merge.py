@@ -18,7 +18,7 @@ from aiokafka import TopicPartition
 from stream_knn.arrays import Array
 from stream_knn.batch import ASK, DRY_QUERY, HOLD, OUTCOME, QUERY, Transit
 from stream_knn.kafka.cursors import Cursors
-from stream_knn.kafka.marks import Mark
+from stream_knn.kafka.marks import OffsetMark
 from stream_knn.kafka.source.awaited_labels import AwaitedLabels
 from stream_knn.kafka.source.buffer import DecodedRecords, PartitionBuffer, PartitionSlice
 from stream_knn.kafka.source.merge_order import LAST_PLACE
@@ -47,7 +47,7 @@ class Step(NamedTuple):
         }
         return {partition: rows for partition, rows in selected.items() if rows}
 
-    def below(self, stops: Mark) -> Step:
+    def below(self, stops: OffsetMark) -> Step:
         """The step without the messages from these offsets on."""
         slices = []
         for each in self.slices:
