@@ -79,4 +79,5 @@ def test_a_prediction_says_which_moment_it_speaks_for():
     late = first["targets"]["late"]
     assert (first["time"], first["status"], late["due_time"], late["eta"]) == (None,) * 4
     assert "eta" not in first["targets"]["y"]
+    predictions.statuses = None
     assert "status" not in predictions.to_list()[0].to_dict()

@@ -167,7 +167,8 @@ def admit_spells(
             continue
         plan.latest = lookup(table, event.id_hash)
         has_point, is_whole = not np.isnan(item.entered), action == ENDS and item.item_row == NONE
-        if has_point and action <= MOVES and (action >= OPENS or item.has_new_features):
+        is_changed = action <= MOVES and (action >= OPENS or item.has_new_features)
+        if has_point and is_changed and status.ends:  # Until an end, a list can wait.
             plan.search, count = count, count + 2
             write_point(columns.sources, item, events.scalars[at], searches.scalars[plan.search])
             _request_lists(status, plan, searches, events.vectors[at], is_adaptive)
@@ -200,7 +201,9 @@ def admit_spells(
 
         is_end = action == ENDS and (plan.own if is_whole else plan.latest) != NONE
         status.ends += is_end and item.time == item.time
-        status.changes += plan.own != NONE or plan.is_dropped or is_end
+        if not (plan.own != NONE or plan.is_dropped or is_end):
+            continue  # With keys, a model may be handed an event that is not its own.
+        status.changes += 1
         if plan.is_dropped and not status.live:
             return EMPTIED, at + 1, count
         if action == IS_FORGOTTEN and plan.is_dropped and status.has_rare_values:

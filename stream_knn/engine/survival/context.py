@@ -11,7 +11,7 @@ from stream_knn.engine.survival.admission import Plan
 from stream_knn.engine.survival.answers import TimedTarget
 from stream_knn.engine.survival.forecast import Forecasting
 from stream_knn.engine.survival.kaplan_meier import Observation, new_curve
-from stream_knn.engine.survival.neighbors import CurveRules, CurveScratch, Subject
+from stream_knn.engine.survival.neighbors import MAX_OUTSTAYED, CurveRules, CurveScratch, Subject
 from stream_knn.engine.survival.spells import point_sources, spell_encoding
 from stream_knn.index.search_batch import WHOLE_WINDOW, SearchBatch
 from stream_knn.jit.basics import NONE
@@ -52,15 +52,16 @@ class SurvivalContext:
         )
         listing = np.empty(plans, np.int64), np.empty((plans, model.listed), np.int64)
         self.forecasting = Forecasting(rules, targets, units, Plan.empty(plans), *listing)
+        most = 2 * length + MAX_OUTSTAYED + 1  # observations
         work = CurveScratch(
             Subject.new(),
             np.empty(len(self.sources)),
             np.empty_like(self.searches.vectors[0]),
             np.empty(2 * length, np.uint16),
-            Observation.empty(2 * length + 1),
-            np.empty(2 * length + 1, np.int64),
+            Observation.empty(most),
+            np.empty(most, np.int64),
             np.empty_like(self.searches.seqs[:2]),
             np.empty_like(self.searches.distances[:2]),
         )
-        self.common = self.forecasting[:], work[:], new_curve(2 * length)[:], self.searches[:]
+        self.common = self.forecasting[:], work[:], new_curve(most)[:], self.searches[:]
         """What `forecast_items` takes."""

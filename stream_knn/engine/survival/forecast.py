@@ -47,6 +47,7 @@ from stream_knn.engine.survival.neighbors import (
     CurveRules,
     CurveScratch,
     Population,
+    add_outstayed,
     allow_for_disruptions,
     discount_borrowed,
     find_neighbors,
@@ -76,6 +77,7 @@ from stream_knn.window import WindowColumns
 _TRACK: Final = Track.dtype
 _SPELL: Final = Spell.dtype
 _BLANK_TRACK: Final = Track.new()
+_FEW: Final = 5  # neighbors that say something
 _SHORTEST_LIFE: Final = 1.0  # seconds; the least that a tail may be allowed
 
 
@@ -120,13 +122,21 @@ def _begin_subject(
 
 @spliced
 def _fit(
-    population: Population, rules: CurveRules, work: CurveScratch, curve: Curve, age: float
+    population: Population,
+    rules: CurveRules,
+    work: CurveScratch,
+    curve: Curve,
+    plan: Plan,
+    age: float,
 ) -> None:
     subject = work.subject[0]
     if rules.k:
         weigh_plainly(population, rules, work)
     else:
         discount_borrowed(population, work)
+    if subject.elapsed > 0 and (not subject.count if rules.k else subject.telling < _FEW):
+        add_outstayed(population, work, plan)
+    if not rules.k:
         allow_for_disruptions(population, work)
     fit_curve(curve, work.seen[: subject.count], subject.cutoff > -np.inf)
     if not rules.k:
@@ -134,8 +144,6 @@ def _fit(
     # What has gone on for long is taken to go on for about half as long again.
     rest = population.stages.rows[subject.slot].usual_rest
     so_far = age + curve.knots[curve.shape[0].knots - 1].time
-    if not subject.count:  # It has outstayed them all, and has the rest of the way still to go.
-        stay_level(curve, rest / 2)
     add_tail(curve, max(so_far, rest, _SHORTEST_LIFE) / 2)
     if rules.k:
         stay_level(curve, subject.left)
@@ -206,7 +214,7 @@ def forecast_items(
                 answer_of(DEADLINE, output, rules.first_deadline, answer) if is_new else np.nan
             )
         spell = spare_spell if plan.own == NONE else columns.spells[plan.own - samples.base]
-        spell.due, has_curve = due, item.entered == item.entered
+        spell.due, has_curve = due, item.entered == item.entered and plan.ends > 0
         fill(work.neighbors, 0)
 
         if has_curve:
@@ -224,7 +232,7 @@ def forecast_items(
             track.listed_at = subject.listed_at
             # Young open neighbors say nothing. But it is news if none stayed as long as this item.
             is_informed = subject.telling or (due != due if subject.count else subject.elapsed > 0)
-            has_curve = plan.ends >= (1 if rules.k else rules.needed) and is_informed > 0
+            has_curve = is_informed > 0 and (rules.k > 0 or plan.ends >= rules.needed)
 
         if has_curve and rules.lists_neighbors:
             rows, counts = shared.listed_rows[listed], listing.counts[answer]
@@ -238,7 +246,7 @@ def forecast_items(
             listing.flags[answer, TOO_FEW] = subject.count < rules.needed
             shared.listed_answers[listed], listed = answer, listed + 1
         if has_curve:
-            _fit(population, rules, work, curve, item.time - item.began)
+            _fit(population, rules, work, curve, plan, item.time - item.began)
             risk = np.nan
             if due > item.time and not rules.k:
                 log_odds = read_curve(curve, due - item.time)

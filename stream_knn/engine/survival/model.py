@@ -182,7 +182,9 @@ class SurvivalModel:
             )
             self._gains = self._gains if context.encoding.cosine else gains
         self._set_distance()
-        if context.encoding.is_long.any():  # Otherwise exact search is the faster, by far.
+        # Exact search is by far the faster, also beside a graph of so few adaptive spells.
+        model = context.config.model
+        if context.encoding.is_long.any() and not (model.adaptive and model.index == "hnsw"):
             name = choose_index(context.config, self._metric, window.live, self.index, np.empty(0))
             if name != self.index.name:
                 self._begin_index(name)

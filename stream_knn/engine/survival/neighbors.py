@@ -31,6 +31,8 @@ _FADING_AGE: Final = 256.0
 _MAX_MEASURED: Final = 128
 # Neighbors from other stages count for this much in all, beside 1 for each of the item's own stage.
 _BORROWED: Final = 3.0
+MAX_OUTSTAYED: Final = 16
+_OUTSTAYED_WEIGHT: Final = 1 / 8  # of the heaviest true neighbor's
 _OVERLOOKED: Final = 1e-3  # of a weight
 _TOUCHING: Final = 1e-9  # a distance that stands in for 0
 _GOLDEN_FRACTION: Final = 0.618034
@@ -65,6 +67,8 @@ class Subject(Struct):
     known_until: float
     cutoff: float
     """Items that closed before this time are too old to count."""
+    borrows: bool
+    """Whether its stage is so rare that spells of other stages count too."""
     listed_at: int
     count: int
     telling: int
@@ -115,7 +119,8 @@ def _observe(subject: Subject, spell: Spell, out: Observation) -> bool:
     out.time, out.has_ended = stay - subject.elapsed + rest, spell.has_ended
     out.is_telling = spell.has_ended or end > spell.due or out.time >= subject.left
     out.since = out.time - (end - subject.cutoff) if spell.entered < subject.cutoff else -np.inf
-    return stay >= subject.elapsed and spell.closed >= subject.cutoff and not spell.is_gone
+    is_alike = (is_peer or subject.borrows > 0) and stay >= subject.elapsed
+    return is_alike and spell.closed >= subject.cutoff and not spell.is_gone
 
 
 @helper
@@ -168,19 +173,20 @@ def _weight(rank: int, age: int) -> float:
 @helper
 def _gather(
     spells: Structs[Spell],
-    bounds: tuple[int, int],
+    bounds: tuple[int, int, int],
     subject: Subject,
     neighbors: Array,
     seen: Structs[Observation],
     rows: Array,
 ) -> None:
-    """Observe the usable neighbors, nearest first. `bounds` are the window's `base` and `lo`."""
+    """Observe the usable neighbors, nearest first. `bounds` are the window's base, lo and hi."""
     count = subject.telling = 0
     for back in neighbors:
         prefetch(spells, subject.listed_at - np.int64(back) - bounds[0])
     for back in neighbors:
         seq = subject.listed_at - np.int64(back)
-        if back and seq >= bounds[1] and _observe(subject, spells[seq - bounds[0]], seen[count]):
+        is_held = back > 0 and bounds[1] <= seq < bounds[2]
+        if is_held and _observe(subject, spells[seq - bounds[0]], seen[count]):
             rows[count] = seq - bounds[0]
             seen[count].weight = _weight(count, back)
             subject.telling += seen[count].is_telling
@@ -195,13 +201,25 @@ def _take_nearest(subject: Subject, seen: Structs[Observation], k: int) -> None:
     subject.count = min(subject.count, k)
 
 
+@inline
+def _is_rare(spells: Structs[Spell], stage: float, needed: int) -> bool:
+    for spell in spells:
+        needed -= spell.stage == stage and spell.has_ended and not spell.is_gone
+        if needed <= 0:
+            return False
+    return True
+
+
 @spliced
 def find_neighbors(
     population: Population, rules: CurveRules, work: CurveScratch, plan: Plan, usable: int
 ) -> int:
     """Fill in the observations. Takes `Track.usable`, and returns what that is now."""
-    subject, bounds = work.subject[0], (population.samples.base, plan.lo)
+    subject, bounds = work.subject[0], (population.samples.base, plan.lo, plan.hi)
     half = len(work.neighbors) // 2
+    subject.borrows = _is_rare(
+        population.spells[plan.lo - bounds[0] : plan.hi - bounds[0]], subject.stage, rules.needed
+    )
     nearest = work.neighbors[: half if rules.k else 2 * half]
     _gather(population.spells, bounds, subject, nearest, work.seen, work.rows)
     is_new = plan.search != NONE and not subject.elapsed
@@ -244,10 +262,35 @@ def discount_borrowed(population: Population, work: CurveScratch) -> None:
 
 
 @spliced
+def add_outstayed(population: Population, work: CurveScratch, plan: Plan) -> None:
+    """For an item that has outstayed nearly all its stage, make do with some that left sooner.
+
+    It is taken to overrun each by up to as much again, and then to have its rest of the way.
+    """
+    subject, base, draw, weight = work.subject[0], population.samples.base, 0.5, 0.0
+    for seen in work.seen[: subject.count]:
+        weight = max(weight, seen.weight)
+    weight, end = (weight or 1.0) * _OUTSTAYED_WEIGHT, subject.count + MAX_OUTSTAYED
+    for row in range(plan.mature - 1 - base, plan.lo - 1 - base, -1):
+        spell, seen = population.spells[row], work.seen[subject.count]
+        if spell.stage != subject.stage or spell.is_gone or not spell.has_ended:
+            continue
+        stay = (spell.left - spell.entered) * subject.stay_scale / spell.stay_scale
+        if stay < subject.elapsed and spell.closed >= subject.cutoff:
+            rest = (spell.closed - spell.left) * subject.rest_scale / spell.rest_scale
+            seen.time, seen.since = draw * (subject.elapsed - stay) + rest, -np.inf
+            seen.has_ended, seen.weight, work.rows[subject.count] = True, weight, row
+            draw = (draw + _GOLDEN_FRACTION) % 1
+            subject.count += 1
+            if subject.count == end:
+                break
+
+
+@spliced
 def allow_for_disruptions(population: Population, work: CurveScratch) -> None:
     """Delay the item for each disruption on its way, and overlook those that it is no part of.
 
-    How long one will last is unknown, so the delay is spread exponentially over the neighbors.
+    How long one will last is unknown, so the neighbors get from none to twice the delay.
     """
     stages, count = population.stages, work.subject[0].count
     own, delay = stages.rows[work.subject[0].slot], 0.0
@@ -261,8 +304,9 @@ def allow_for_disruptions(population: Population, work: CurveScratch) -> None:
             delay += each.delay
         elif other.usual_stay + other.usual_rest < own.usual_stay + own.usual_rest:
             delay += each.delay * min(1.0, other.spells / own.spells)
-    for at in range(count if delay else 0):
-        if work.seen[at].has_ended:  # Those that are still open may be in the disruption already.
-            added = -delay * math.log(1 - (0.5 + at * _GOLDEN_FRACTION) % 1)
-            work.seen[at].time += added
-            work.seen[at].since += added
+    draw = 0.5
+    for seen in work.seen[: count if delay else 0]:
+        if seen.has_ended:  # Those that are still open may be in the disruption already.
+            seen.time += 2 * delay * draw
+            seen.since += 2 * delay * draw
+            draw = (draw + _GOLDEN_FRACTION) % 1

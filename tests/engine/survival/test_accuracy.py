@@ -40,6 +40,17 @@ def test_a_shipped_order_gets_about_its_true_risk_for_how_long_it_has_been_on_it
     assert not disruptions
 
 
+@pytest.mark.parametrize("model", [{}, {"adaptive": False, "k": 20}], ids=["adaptive", "textbook"])
+def test_an_order_that_is_stuck_before_shipping_still_has_the_whole_way_to_go(model):
+    table = orders(1500)
+    table.loc[1000, ["packed", "shipped", "delivered"]] = np.nan
+    answers, alerts, _ = play(table, watch={}, model=model)
+    stuck = answers[(answers.id == "o1000") & (answers.time > answers.created + DAY)]
+    assert len(stuck) > 4 and (stuck.p50 - stuck.time > 2 * DAY).all()
+    assert stuck.risk[stuck.time > stuck.created + 2 * DAY].min() > 0.8
+    assert alerts.change[alerts.id == "o1000"].tolist() == ["at_risk", "overdue"]
+
+
 def test_from_the_first_order_no_answer_is_absurd():
     answers, alerts, _ = play(orders(600, promise=7 * DAY), watch={})
     known = answers.dropna(subset="p50")

@@ -18,7 +18,14 @@ import numpy as np
 from stream_knn.arrays import Array
 from stream_knn.engine.survival.spells import Spell
 from stream_knn.engine.survival.stages.pace import exits_of
-from stream_knn.engine.survival.stages.table import GOING_ON, OVER, USUAL, Disruption, Stage, Stages
+from stream_knn.engine.survival.stages.table import (
+    GOING_ON,
+    HABITUAL,
+    OVER,
+    Disruption,
+    Stage,
+    Stages,
+)
 from stream_knn.features.geometries import DISCRETE
 from stream_knn.jit.basics import NONE
 from stream_knn.jit.compile import helper, kernel
@@ -36,7 +43,7 @@ _LIKELY: Final = 4.0
 _FEW_EXITS: Final = 5.0  # expected; with fewer, a period says nothing
 _MAX_GROUPS: Final = 8  # that are kept track of in one stage
 _PERIODS_BACK: Final = 96  # in steps of half a period, in the search for a habit
-_LASTS_ON: Final = 1.5  # times as long as it has lasted so far
+_LASTS_ON: Final = 1.25  # times as long as it has lasted so far
 
 Group = tuple[int, float]
 """A category's column and code."""
@@ -191,7 +198,7 @@ class _StageSearch:
         )
         entry["period"], entry["since"] = length, self._now - length * (1 - pace)
         if self._is_usual(group, length, pace):
-            entry["state"], entry["until"] = USUAL, self._now + min(length, self._own) / 4
+            entry["state"], entry["until"] = HABITUAL, self._now + min(length, self._own) / 4
         return self._settle(group, entry, pace)
 
     def _follow(self, group: Group, entry: Structs[Disruption]) -> Structs[Disruption]:

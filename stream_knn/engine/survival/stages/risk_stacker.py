@@ -24,7 +24,7 @@ from stream_knn.structs import Struct
 # item therefore counts for one over the spells that entered while it was open, or at least so many.
 _EPISODE: Final = 32
 # At first the window's model has a quarter of the say, and half the pace raises the odds 1.4-fold.
-_PRIOR_MEANS: Final = (0.0, 0.0, 0.25, -0.17, 0.3)
+_PRIOR_MEANS: Final = (0.0, 0.0, 0.25, -0.17, 0.15)
 _PRIOR_VARIANCES: Final = (0.1, 0.3, 1.25, 1.25, 2.5)
 _FORGETTING: Final = 0.00125  # of variance, added with each episode
 _LEAST_CURVATURE: Final = 0.01

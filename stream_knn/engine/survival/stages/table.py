@@ -19,7 +19,7 @@ REST: Final = 1
 
 # The states of a disruption. Only the first has any effect.
 GOING_ON: Final = 0
-USUAL: Final = 1  # It is a habit.
+HABITUAL: Final = 1
 OVER: Final = 2  # Long periods still show it.
 
 
