@@ -1,8 +1,9 @@
 """Plays many seeded synthetic streams, each with its own mess, through the merge and the engine.
 
-    python -m benchmarks.simulation [SEEDS] [--first SEED]
+    python -m benchmarks.simulation [SEEDS] [--first SEED] [--processes N]
 
-`tests/simulation/scenario.py` draws the streams, and `checks.py` beside it says what must hold.
+In `tests/simulation/`, `scenario.py` and `lives.py` draw the streams, and `checks.py` and
+`item_checks.py` say what must hold.
 """
 
 import argparse
@@ -17,10 +18,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", type=int, nargs="?", default=2000)
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--processes", type=int, help="default: one for each core")
     options = parser.parse_args()
     warm_up(lambda: None)  # or each process would compile
     faulty = comparisons = 0
-    with multiprocessing.get_context("spawn").Pool() as pool:
+    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
         seeds = range(options.first, options.first + options.seeds)
         for faults, compared in pool.imap(faults_of, seeds, chunksize=10):
             faulty, comparisons = faulty + bool(faults), comparisons + compared

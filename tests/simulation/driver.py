@@ -3,6 +3,7 @@
 import asyncio
 import random
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from typing import NamedTuple
 
 import msgpack
@@ -31,13 +32,17 @@ class Record(NamedTuple):
     headers: tuple
     message: Message
 
+    @property
+    def place(self):
+        return self.message.topic, self.message.partition, self.offset
+
 
 class Driver:
     """`watcher` is told of each step and each snapshot; see `checks.Watcher`."""
 
     def __init__(self, scenario, messages, watcher, **model):
         self._scenario, self._watcher = scenario, watcher
-        self._config = config = load_config(scenario.table | {"model": model})
+        self.config = config = load_config(scenario.table | {"model": model})
         self._topology = topology = Topology(config)
         self._deserializer = Deserializer(config, Health(config))
         partitions = topology.partitions(dict.fromkeys(topology.roles, scenario.partitions))
@@ -72,7 +77,7 @@ class Driver:
         return state
 
     def _start(self, saved):
-        self._shard = shard = Shard(self._config, None, saved)
+        self._shard = shard = Shard(self.config, None, saved)
         self._buffers = []
         for partition, replied in self._replied.items():
             cursor = shard.cursors.setdefault(partition, Cursor(0))
@@ -80,7 +85,8 @@ class Driver:
             self._buffers.append(
                 PartitionBuffer(partition, cursor, replied, cursor.offset, contents)
             )
-        self._watcher.on_start({each: cursor.offset for each, cursor in shard.cursors.items()})
+        offsets = {each: cursor.offset for each, cursor in shard.cursors.items()}
+        self._watcher.on_start(offsets, is_restored=saved is not None)
 
     def ends(self, partition):
         """The last stable offset and the high watermark."""
@@ -111,15 +117,13 @@ class Driver:
     def _apply(self, step):
         records = both[0].records.tolist() if (both := merged(step)) else []
         with self._watcher.watching(self):
-            outputs = apply_step([self._shard], step).outputs
-        replies = [
-            pair
-            for predictions, queries in outputs
-            for pair in zip(queries, predictions.to_list(), strict=True)
-        ]
-        self._watcher.on_step(
-            records, {(query.message.partition, query.offset): reply for query, reply in replies}
-        )
+            result = apply_step([self._shard], step)
+        replies = defaultdict(list)  # Timers answer no record, and are listed under None.
+        for predictions, causes in result.outputs:
+            for record, reply in zip(causes, predictions.to_list(), strict=True):
+                replies[record and record.place].append(reply)
+        alerts = [alert for each in result.alerts for alert in each.alerts.to_list()]
+        self._watcher.on_step(records, replies, alerts)
         for part in step.slices:
             self._replied[part.partition] = max(self._replied[part.partition], part.cursor.offset)
 

@@ -2,13 +2,15 @@
 
 A scenario is a config, the messages on each partition with the time at which each was written, the
 truth about each item, and what befalls the worker. Each kind of mess is on in some scenarios only,
-so that none hides another.
+so that none hides another. In about a third, items also have the events of `lives.py`.
 """
 
 import math
 import random
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from tests.simulation.lives import Lives
 
 START = 500_000_000  # so long ago that no stream reaches the present
 MINUTE, HOUR, DAY = 60, 3600, 86400
@@ -67,10 +69,13 @@ class Scenario:
     table: dict
     partitions: int
     unit: float
+    life: set[str]
+    """The kinds of `lives.LIFE` that it has."""
     messages: list[Message] = field(default_factory=list)
     truth: dict[str, dict] = field(default_factory=dict)
     """Each item's right labels: its last, unless that is wild or far ahead."""
     dues: dict[str, float] = field(default_factory=dict)
+    """The earliest due time that each item was given."""
     secrets: dict[str, list] = field(default_factory=dict)
     """For each item that gets a tombstone, the texts and numbers that only it has."""
     transactions: list[Transaction] = field(default_factory=list)
@@ -79,6 +84,10 @@ class Scenario:
     faults: dict[float, str] = field(default_factory=dict)
     """At some ticks, "save", "restart", "crash", "rebuild" or "down"."""
     about: str = ""
+
+    @property
+    def joins(self):
+        return "outcomes" in self.table["kafka"]["topics"]
 
 
 def draw(seed):
@@ -104,10 +113,20 @@ class _Author:
         self.transit = chance.choice([2 * HOUR, 30 * self.gap]) * ("late delivery" in mess)
         self.skew = chance.choice([-3, 3, 9]) * HOUR * ("skewed clock" in mess)
         self.drift_at = chance.uniform(0.2, 0.8) * self.count if "drift" in mess else math.inf
-        self.scenario = Scenario(seed, mess, self._table(), chance.choice([1, 3, 6]), self.unit)
+        table, life, self.lives = self._table(), set(), None
+        life_chance = random.Random(f"life {seed}")
+        if self.joins and self.delay and life_chance.random() < 0.7:
+            self.lives = Lives(life_chance, self.delay)
+            self.lives.extend(table)
+            life = self.lives.kinds
+            if life_chance.random() < 0.8:  # An item has many answers, so most streams are short.
+                self.count = min(self.count, life_chance.randint(100, 400))
+                self.drift_at *= self.count * self.gap / self.span
+                self.span = self.count * self.gap
+        self.scenario = Scenario(seed, mess, table, chance.choice([1, 3, 6]), self.unit, life)
         self.scenario.about = (
             f"{self.count} items, {self.labels} labels, {self.shape}, noise {self.noise}, "
-            f"{under_way if self.delay else 0:.0f} under way, {', '.join(sorted(mess))}"
+            f"{under_way if self.delay else 0:.0f} under way, {', '.join(sorted(mess | life))}"
         )
 
     def _table(self):
@@ -174,6 +193,7 @@ class _Author:
         self.scenario.dues[id] = due
         query = {"id": id, "time": time, "due_time": due, "shop": f"shop-{number % 2}"}
         query |= {"x": x * self.x_unit, "z": z, "carrier": f"c{carrier}"}
+        query |= {"status": "created"} if self.lives else {}
         label = ({"id": id} if self.joins else query) | labels | {"label_time": time + took}
         if backfilled_at is not None:
             self._send(max(backfilled_at, time + took), "samples", id, query | label)
@@ -183,12 +203,26 @@ class _Author:
         self._send(time, "queries", id, query | ahead, is_odd=is_ahead or number == 0)
         if "repeats" in mess and chance.random() < 0.05:
             self._send(time + chance.expovariate(0.02) * self.gap, "queries", id, query)
+        if self.lives:
+            is_lost |= self._live(query, took)
         last = time if is_lost else self._label(id, label, time + took)
         if "tombstones" in mess and chance.random() < 0.04:
             # A sample that is written after its tombstone is a new one, and is rightly learned.
             written = (time if self.joins else last) + chance.choice([MINUTE, 50 * self.gap])
             self._send(written, chance.choice([self.label_topic, "samples"]), id, None)
             self.scenario.secrets[id] = [id, query["x"], query["z"]]
+
+    def _live(self, query, took):
+        """Send an item's updates, asks and cancels. Returns whether they leave it no outcome."""
+        life, id, scenario = self.lives.draw(query, took), query["id"], self.scenario
+        for written, topic, value in life.events:
+            self._send(written, topic, value["id"], value)
+        scenario.dues[id] = min(life.dues)
+        if "days" in scenario.truth[id]:
+            scenario.truth[id]["late"] = str(int(query["time"] + took > life.dues[-1]))
+        if life.is_canceled:
+            scenario.truth[id] = {}
+        return life.is_canceled
 
     def _label(self, id, label, known):
         """Send a label with all that may befall it, and return when its last copy is written."""
