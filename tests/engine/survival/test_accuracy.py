@@ -97,7 +97,8 @@ def test_a_warehouse_that_stops_is_named_by_its_stage_and_its_orders_recover():
     answers, _, [found] = play(table)
     assert (found.stage, found.features, found.category) == ("packed", [], None)
     first = answers[answers.trigger == "query"]
-    assert first.risk[first.time.between(21 * DAY, 21.5 * DAY)].mean() > 0.25
+    usual = first.risk[first.time.between(10 * DAY, 20 * DAY)].mean()
+    assert first.risk[first.time.between(21 * DAY, 21.5 * DAY)].mean() > 5 * usual
     assert first.risk[first.time > 26 * DAY].mean() < 0.1
 
 
