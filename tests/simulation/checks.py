@@ -83,6 +83,11 @@ class Watcher:
             if alert.change != "closed":
                 self._check_timing(alert, alert.risk, alert)
 
+    def on_dead_letters(self, failures):
+        self.faults += [
+            f"refused: {each.cause}" for each in failures if each.id not in (None, "bad")
+        ]
+
     def _note_wait(self, id, value, opens):
         """Keep the longest time that an item was promised, or has taken so far."""
         time = value.get("label_time", value.get("time", -math.inf))

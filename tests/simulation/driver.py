@@ -124,6 +124,7 @@ class Driver:
                 replies[record and record.place].append(reply)
         alerts = [alert for each in result.alerts for alert in each.alerts.to_list()]
         self._watcher.on_step(records, replies, alerts)
+        self._watcher.on_dead_letters(result.failures)
         for part in step.slices:
             self._replied[part.partition] = max(self._replied[part.partition], part.cursor.offset)
 

@@ -16,6 +16,8 @@ LIFE = (
     "watch",
 )
 STAGES = ("packed", "shipped", "at depot")
+# A message whose time is over a day ahead of its writing is a dead letter, so an early one is less.
+_MOST_AHEAD = 12 * 3600
 
 
 class Event(NamedTuple):
@@ -69,10 +71,11 @@ class Lives:
             updates.append(event("update", chance.uniform(0, 1.1), **changed))
         if self._has("moved promises", 0.2):
             due = dues[0] + chance.uniform(-0.5, 1) * self._delay
-            updates.append(moved := event("update", chance.random(), due_time=due))
-            counts = moved["time"] <= dues[0] and not self._keeps_first_promise
-            dues.insert(int(counts), due)
+            updates.append(event("update", chance.random(), due_time=due))
         events = [each for update in updates for each in self._deliver(update, began)]
+        if updates and "due_time" in (moved := updates[-1]):
+            counts = moved["time"] <= dues[0] and not self._keeps_first_promise
+            dues.insert(int(counts), moved["due_time"])
         if self._has("asks", 0.4):
             ask = self._ask(event("ask", chance.uniform(0, 1.2)), query)
             events.append(Event(ask.get("time", began), "queries", ask))
@@ -91,12 +94,18 @@ class Lives:
     def _deliver(self, update, began):
         chance, written = self._chance, update["time"]
         if self._has("early updates", 0.02):
-            written = began - self._delay / 1000
+            written = self._hasten(update, began)
         elif self._has("delayed updates", 0.1):
             written += chance.expovariate(3) * self._delay
         yield Event(written, "queries", update)
         if self._has("duplicate updates", 0.1):
             yield Event(written + chance.choice([0, 0.3]) * self._delay, "queries", update)
+
+    def _hasten(self, event, began):
+        """Make an event one that is written before its query, and return when."""
+        field = "time" if "time" in event else "label_time"
+        event[field] = min(event[field], began + _MOST_AHEAD)
+        return began - self._delay / 1000
 
     def _ask(self, ask, query):
         """By the item's id, its features or both, or for an id that no item has."""
@@ -113,5 +122,5 @@ class Lives:
         if chance.random() < 0.5:
             cancel["label_time"] = cancel.pop("time")
         topic = "queries" if "time" in cancel else "outcomes"
-        written = began - self._delay / 1000 if self._has("early updates", 0.1) else written
+        written = self._hasten(cancel, began) if self._has("early updates", 0.1) else written
         return [Event(written, topic, cancel)] * (1 + self._has("duplicate updates", 0.2))
