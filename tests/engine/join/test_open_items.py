@@ -28,8 +28,8 @@ def others(day):
 class Shop:
     """With a second target that is not timed, predictions list the window's samples."""
 
-    def __init__(self, late="deadline", **tables):
-        model = {"adaptive": False, "k": 1000, "scale": "none"}
+    def __init__(self, late="deadline", k=100, **tables):
+        model = {"adaptive": False, "k": k, "scale": "none"}
         targets = {"late": late, "unused": "number"}
         self.config = life_config(targets=targets, model=model, **tables)
         self.engine = Engine(self.config)
@@ -121,7 +121,7 @@ def test_an_update_that_waits_is_erased_with_its_item_or_expires():
 
 
 def test_timers_come_each_eighth_of_the_promise_then_thin_out_until_the_item_expires():
-    shop = Shop(watch={}, join={"max_age": "5d"})
+    shop = Shop(k=5, watch={}, join={"max_age": "5d"})
     passing = [each for quarter in range(1, 44) for each in others(quarter / 4 + 0.01)]
     predictions = shop.process(CREATED, *passing)
     timers, alerts = answers_of(predictions).query("id == 'a'")[1:], alerts_of(predictions)
